@@ -1,0 +1,92 @@
+"""Perdure: durable workflows for Python."""
+
+import logging
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from perdure.authoring.activity import Activity, activity
+from perdure.authoring.attempt import ActivityContext, current_activity
+from perdure.authoring.calls import Step
+from perdure.authoring.context import WorkflowContext, current_context
+from perdure.authoring.workflow import Workflow, workflow
+from perdure.client.client import Client
+from perdure.model.errors import (
+    ActivityAborted,
+    BusinessError,
+    DeterminismWarning,
+    InvalidInput,
+    JournalTooLong,
+    NoWorkerWarning,
+    PerdureError,
+    RunConflict,
+    RunNotFound,
+    StoreError,
+    StoreUnavailable,
+    UnknownWorkflow,
+    UnreadableValue,
+    UnstorableValue,
+    WorkflowCancelled,
+    WorkflowError,
+    WorkflowFailed,
+    WorkflowSuspended,
+)
+from perdure.model.policy import RetryPolicy
+from perdure.model.records import DefinitionInfo
+from perdure.model.status import Status
+from perdure.model.views import Event, RunInfo, RunStatus, StepInfo, WorkerInfo
+
+if TYPE_CHECKING:
+    from perdure.client.sync import SyncClient
+    from perdure.worker.worker import Worker
+
+__all__ = [
+    "Activity",
+    "ActivityAborted",
+    "ActivityContext",
+    "BusinessError",
+    "Client",
+    "DefinitionInfo",
+    "DeterminismWarning",
+    "Event",
+    "InvalidInput",
+    "JournalTooLong",
+    "NoWorkerWarning",
+    "PerdureError",
+    "RetryPolicy",
+    "RunConflict",
+    "RunInfo",
+    "RunNotFound",
+    "RunStatus",
+    "Status",
+    "Step",
+    "StepInfo",
+    "StoreError",
+    "StoreUnavailable",
+    "SyncClient",
+    "UnknownWorkflow",
+    "UnreadableValue",
+    "UnstorableValue",
+    "Worker",
+    "WorkerInfo",
+    "Workflow",
+    "WorkflowCancelled",
+    "WorkflowContext",
+    "WorkflowError",
+    "WorkflowFailed",
+    "WorkflowSuspended",
+    "activity",
+    "current_activity",
+    "current_context",
+    "workflow",
+]
+
+logging.getLogger("perdure").addHandler(logging.NullHandler())
+
+_LOADED_ON_USE = {"SyncClient": "perdure.client.sync", "Worker": "perdure.worker.worker"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LOADED_ON_USE:
+            raise AttributeError(f"module 'perdure' has no attribute {name!r}")
+        return getattr(import_module(_LOADED_ON_USE[name]), name)

@@ -1,0 +1,131 @@
+"""One attempt at an activity, in a worker or as a plain call."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from datetime import datetime
+from inspect import isawaitable
+from typing import Any
+from uuid import uuid4
+
+from perdure.authoring.threads import threads
+from perdure.model.errors import ActivityAborted, PerdureError
+from perdure.model.masking import Metadata
+from perdure.model.times import describe_duration
+
+_current: ContextVar["ActivityContext"] = ContextVar("perdure_activity")
+
+
+class ActivityContext:
+    """The running attempt. In a plain call, outside any run, `run_id` is None."""
+
+    __slots__ = ("_key", "_thread", "attempt", "cancelled", "name")
+
+    def __init__(self, name: str, attempt: int, key: str = "") -> None:
+        self.name = name
+        self.attempt = attempt
+        # A thread cannot be stopped, so a long `def` activity should look at this now and then.
+        self.cancelled = False
+        self._key = key
+        self._thread: asyncio.Future[Any] | None = None
+
+    @property
+    def run_id(self) -> str | None:
+        return None
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same for every attempt at this step, also after a crash, and for no other step."""
+        return self._key
+
+    @property
+    def metadata(self) -> Metadata:
+        return Metadata()
+
+    @property
+    def schedule_id(self) -> str | None:
+        return None
+
+    @property
+    def scheduled_for(self) -> datetime | None:
+        return None
+
+    def __repr__(self) -> str:
+        return f"<attempt {self.attempt} of {self.name}>"
+
+
+def current_activity() -> ActivityContext:
+    try:
+        return _current.get()
+    except LookupError:
+        raise PerdureError("current_activity() was called outside an activity") from None
+
+
+def new_key() -> str:
+    return uuid4().hex
+
+
+async def run_attempt(
+    context: ActivityContext,
+    function: Callable[..., Any],
+    is_async: bool,
+    args: Any,
+    kwargs: dict[str, Any],
+    timeout: float | None,
+) -> Any:
+    previous = _current.set(context)
+    try:
+        work = (
+            function(*args, **kwargs) if is_async else _in_thread(context, function, args, kwargs)
+        )
+        if timeout is None:
+            return await work
+        try:
+            async with asyncio.timeout(timeout) as limit:
+                return await work
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            context.cancelled = True
+            after = describe_duration(timeout)
+            raise TimeoutError(f"activity {context.name!r} timed out after {after}") from None
+    finally:
+        with suppress(ValueError):  # collected with its task, in another context
+            _current.reset(previous)
+
+
+def running_thread(context: ActivityContext) -> asyncio.Future[Any] | None:
+    """A future for the end of the attempt's thread, if that has outlived the attempt."""
+    thread = context._thread
+    return None if thread is None or thread.done() else thread
+
+
+async def _in_thread(
+    context: ActivityContext, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    loop, variables = asyncio.get_running_loop(), copy_context()
+    ended: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
+
+    def job() -> None:
+        outcome: tuple[Any, BaseException | None]
+        try:
+            outcome = variables.run(function, *args, **kwargs), None
+        except BaseException as error:
+            outcome = None, error
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(ended.set_result, outcome)
+
+    threads.run(job)
+    context._thread = ended
+    try:
+        value, error = await asyncio.shield(ended)
+    except asyncio.CancelledError:
+        context.cancelled = True
+        raise
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        raise error
+    if error is not None:
+        raise ActivityAborted(f"activity {context.name!r} raised {error!r}") from error
+    # A plain decorator can hide that the function under it is async.
+    return await value if isawaitable(value) else value

@@ -1,0 +1,61 @@
+"""Turns a call in workflow code into a command: its identity, and a copy of its arguments."""
+
+from asyncio import Future
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from perdure.authoring.signature import Arguments
+from perdure.core.execution import Execution
+from perdure.core.loop import WorkflowLoop, running_loop
+from perdure.model import codec
+from perdure.model.masking import Metadata
+
+_PREVIEW_LENGTH = 120
+R = TypeVar("R")
+
+if TYPE_CHECKING:
+
+    class Step(Future[R], Coroutine[Any, Any, R]):
+        """A call under way. It suits `await`, `gather`, `wait` and `create_task` alike."""
+
+else:
+    Step = Future
+
+
+def running_execution() -> Execution | None:
+    loop = running_loop()
+    return loop.owner if type(loop) is WorkflowLoop else None
+
+
+def freeze(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | bytes:
+    """The arguments as they are now, safe from whatever the workflow does to them next."""
+    if codec.SIMPLE.issuperset(map(type, args)) and (
+        not kwargs or codec.SIMPLE.issuperset(map(type, kwargs.values()))
+    ):
+        return args, kwargs
+    return codec.dump([list(args), kwargs])
+
+
+def thaw(frozen: Arguments | bytes, hint: Any) -> Arguments:
+    return codec.load(frozen, hint) if isinstance(frozen, bytes) else frozen
+
+
+def identify(
+    bound: dict[str, Any], frozen: Arguments | bytes, metadata: Metadata
+) -> tuple[str, str]:
+    """The digest of a call's arguments, and a short preview of them for people."""
+    tagged = isinstance(frozen, bytes) and codec.has_tags(frozen)
+    data = codec.canonical(bound, untagged=not tagged)
+    digest = codec.digest(data)
+    if tagged:
+        data = codec.canonical(codec.stored_to_json(data), untagged=True)
+    return digest, preview(data[1:-1], metadata)
+
+
+def preview(data: bytes, metadata: Metadata) -> str:
+    # Masked before it is cut, since half a token could not be recognised later.
+    if metadata:
+        text = metadata.scrub(data[: 64 * 1024].decode(errors="ignore"))
+    else:
+        text = data[: 4 * _PREVIEW_LENGTH + 4].decode(errors="ignore")
+    return text if len(text) <= _PREVIEW_LENGTH else f"{text[:_PREVIEW_LENGTH]}..."

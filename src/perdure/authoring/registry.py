@@ -1,0 +1,51 @@
+"""The workflows and activities that a process knows."""
+
+from collections.abc import Iterator
+
+from perdure.authoring.definition import Definition
+from perdure.model.errors import InvalidInput
+from perdure.model.records import DefinitionKind
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.changes = 0
+        self._by_name: dict[tuple[DefinitionKind, str], list[Definition]] = {}
+
+    def add(self, definition: Definition) -> None:
+        """Defining the same function again, as a reload does, replaces it."""
+        key = definition.kind, definition.name
+        same = definition.origin, definition.version
+        others = [d for d in self._by_name.get(key, ()) if (d.origin, d.version) != same]
+        self._by_name[key] = [*others, definition]
+        self.changes += 1
+
+    def __iter__(self) -> Iterator[Definition]:
+        for definitions in list(self._by_name.values()):
+            yield from {definition.version: definition for definition in definitions}.values()
+
+    def find(
+        self, kind: DefinitionKind, name: str, version: str | None = None, origin: str = ""
+    ) -> Definition | None:
+        """The latest of that name, or the one from `origin`. Refuses to guess between two."""
+        found = self._by_name.get((kind, name))
+        if not found:
+            return None
+        if version is None:
+            version = found[-1].version
+        if len(found) == 1:
+            return found[0] if found[0].version == version else None
+        found = [definition for definition in found if definition.version == version]
+        for definition in found:
+            if definition.origin == origin:
+                return definition
+        rivals = [d.origin for d in found if "<locals>" not in d.origin]
+        if len(rivals) > 1 and found[-1].origin in rivals:
+            raise InvalidInput(
+                f"{' and '.join(rivals)} are both named {name!r}; rename one with @{kind}(name=...)"
+            )
+        return found[-1] if found else None
+
+
+# Everything that has been imported.
+registry = Registry()

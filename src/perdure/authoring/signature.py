@@ -1,0 +1,128 @@
+"""A function's parameters: binding calls to them, and checking input against them."""
+
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+from perdure.model import codec
+from perdure.model.classes import is_default
+from perdure.model.errors import InvalidInput, did_you_mean
+from perdure.model.typed import fit, json_schema
+
+_P = inspect.Parameter
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Signature:
+    """The parameters that callers fill: all but the first `skip`, such as `self` and `ctx`."""
+
+    def __init__(self, function: Callable[..., Any], name: str, skip: int = 0) -> None:
+        whole = inspect.signature(function)
+        self.name = name
+        self._function = inspect.unwrap(function)
+        self._signature = whole.replace(parameters=list(whole.parameters.values())[skip:])
+        every = self._signature.parameters.values()
+        self.parameters = {
+            p.name: p for p in every if p.kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)
+        }
+        self._open = any(p.kind is _P.VAR_KEYWORD for p in every)
+        self._positional = [p.name for p in every if p.kind <= _P.POSITIONAL_OR_KEYWORD]
+        self._required = {p.name for p in self.parameters.values() if p.default is _P.empty}
+        self._by_keyword = {n for n, p in self.parameters.items() if p.kind > _P.POSITIONAL_ONLY}
+        self.defaults = {p.name: p.default for p in every if p.default is not _P.empty}
+        self._locals = _defining_locals(self._function)
+
+    @cached_property
+    def hints(self) -> dict[str, Any]:
+        """Resolved on first use, one by one: a name that only type checkers import is `Any`."""
+        written = {p.name: p.annotation for p in self._signature.parameters.values()}
+        written["return"] = self._signature.return_annotation
+        names = getattr(self._function, "__globals__", {})
+        hints: dict[str, Any] = dict.fromkeys(written, Any)
+        for name, annotation in written.items():
+            if annotation is not _P.empty:
+                with suppress(NameError, AttributeError, TypeError):
+                    holder = SimpleNamespace(__annotations__={name: annotation})
+                    hints |= typing.get_type_hints(holder, names, self._locals, include_extras=True)
+        return hints
+
+    @cached_property
+    def argument_hint(self) -> Any:
+        """An annotation that mentions the class of every parameter."""
+        return tuple.__class_getitem__(tuple(self.hints.values()))
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments by name, without those that equal their defaults."""
+        bound = dict(zip(self._positional, args, strict=False))
+        bound.update(kwargs)
+        if not (
+            len(bound) == len(args) + len(kwargs)
+            and bound.keys() >= self._required
+            and (not kwargs or self._by_keyword.issuperset(kwargs))
+        ):
+            try:
+                bound = dict(self._signature.bind(*args, **kwargs).arguments)
+            except TypeError as error:
+                raise TypeError(f"{self.name}(): {error}") from None
+        for name, default in self.defaults.items():
+            if name in bound and is_default(bound[name], default):
+                del bound[name]
+        return bound
+
+    def check_input(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        """A run's input with each value as its annotated type."""
+        if data.keys() != self.parameters.keys():
+            required = [name for name in self.parameters if name in self._required]
+            check_keys(self.name, data, None if self._open else self.parameters, required)
+        hints, named = self.hints, self.parameters
+        try:
+            return {k: fit(v, hints[k], k) if k in named else v for k, v in data.items()}
+        except InvalidInput as error:
+            raise InvalidInput(f"{self.name}: input {error}") from None
+
+    def arguments_for(self, data: dict[str, Any]) -> Arguments:
+        """A call that passes a checked input."""
+        if len(self._by_keyword) == len(self.parameters):
+            return (), data
+        rest = dict(data)
+        only = [p for p in self.parameters.values() if p.kind is _P.POSITIONAL_ONLY]
+        return tuple(rest.pop(p.name, p.default) for p in only), rest
+
+    def input_schema(self, *, closed: bool) -> dict[str, Any]:
+        definitions: dict[str, Any] = {}
+        properties = {n: json_schema(self.hints[n], definitions) for n in self.parameters}
+        for name, default in self.defaults.items():
+            with suppress(InvalidInput):
+                properties[name]["default"] = codec.to_json(default)
+        schema = {
+            "type": "object",
+            "properties": properties,
+            "required": [name for name in self.parameters if name in self._required],
+            "additionalProperties": self._open or not closed,
+        }
+        return schema | {"$defs": definitions} if definitions else schema
+
+
+def check_keys(
+    name: str, given: Collection[str], known: Collection[str] | None, required: Collection[str]
+) -> None:
+    for key in given:
+        if known is not None and key not in known:
+            raise InvalidInput(f"{name} has no input {key!r:.60}.{did_you_mean(key, known)}")
+    if missing := [repr(key) for key in required if key not in given]:
+        raise InvalidInput(f"{name} needs the input {', '.join(missing)}")
+
+
+def _defining_locals(function: Any) -> dict[str, Any]:
+    """The classes in scope where a nested function is defined, for annotations that are text."""
+    if "<locals>" not in getattr(function, "__qualname__", ""):
+        return {}
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("perdure."):
+        frame = frame.f_back
+    return {name: value for name, value in frame.f_locals.items() if isinstance(value, type)}

@@ -1,0 +1,153 @@
+"""Stored runs as users see them."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from perdure.authoring.definition import Definition
+from perdure.client.waiting import unserved
+from perdure.core.execution import TIMERS
+from perdure.model import codec
+from perdure.model.history import History, load_metadata
+from perdure.model.journal import (
+    Abandoned,
+    Called,
+    Completed,
+    Entry,
+    Failed,
+    Resumed,
+    Retrying,
+    Started,
+    decode_entries,
+)
+from perdure.model.masking import Metadata
+from perdure.model.records import Peer, RunRecord
+from perdure.model.status import FINISHED, STOPPED, Status
+from perdure.model.times import describe_time, to_datetime
+from perdure.model.views import RunInfo, RunStatus, StepInfo, WorkerInfo
+
+
+def _time(micros: int | None) -> datetime | None:
+    return None if micros is None else to_datetime(micros)
+
+
+def waiting_for(run: RunRecord, peers: Sequence[Peer], now: int) -> str | None:
+    if run.status in STOPPED:
+        return None
+    if run.due_at is not None and run.due_at <= now:
+        return unserved(run.run_id, run.lane, peers) or "a free worker"
+    if run.status is Status.PENDING and run.due_at is not None:
+        return f"its start time, {describe_time(run.due_at)}"
+    return run.detail
+
+
+def _summary(run: RunRecord, peers: Sequence[Peer], now: int) -> dict[str, Any]:
+    return {
+        "run_id": run.run_id,
+        "workflow_name": run.lane.name,
+        "status": run.status,
+        "queue": run.lane.queue,
+        "created_at": to_datetime(run.created_at),
+        "started_at": _time(run.started_at),
+        "finished_at": _time(run.finished_at),
+        "cancel_requested": run.cancel_at is not None,
+        "error": run.detail if run.status in STOPPED else None,
+        "waiting_for": waiting_for(run, peers, now),
+    }
+
+
+def run_info(run: RunRecord, peers: Sequence[Peer], now: int) -> RunInfo:
+    return RunInfo(**_summary(run, peers, now))
+
+
+def read_history(journal: bytes) -> History | None:
+    """None for a damaged journal, whose run can still be listed and shown."""
+    try:
+        history = History(decode_entries(journal))
+        return history if history.created else None
+    except (ValueError, IndexError):
+        return None
+
+
+def run_status(
+    run: RunRecord, journal: bytes, definition: Definition | None, peers: Sequence[Peer], now: int
+) -> RunStatus:
+    summary, history = _summary(run, peers, now), read_history(journal)
+    status = RunStatus(**summary)
+    if history is None:
+        return status
+    metadata, ended = load_metadata(history.created), history.ended
+    signature = definition.signature if definition else None
+    hint = signature.argument_hint if signature else Any
+    status.input_data = codec.load(history.created.input, hint, strict=False)
+    status.metadata = metadata.masked()
+    status.retry_count = history.retries
+    status.steps = steps_of(history, metadata, run.status)
+    started = next((entry for entry in history.entries if type(entry) is Started), None)
+    policy = definition.run_policy.max_retries if definition else 0
+    status.max_retries = started.max_retries if started else policy
+    if ended is not None and run.status is Status.SUCCESS:
+        hint = signature.hints["return"] if signature else Any
+        status.result = codec.load(ended.value, hint, strict=False)
+    elif ended is not None and ended.failure and history.resume is None:
+        status.error = status.error or metadata.scrub(ended.failure.summary)
+        status.traceback = metadata.scrub(ended.failure.traceback)
+    return status
+
+
+def steps_of(history: History, metadata: Metadata, run_status: Status) -> list[StepInfo]:
+    steps: dict[int, StepInfo] = {}
+    for entry in history.entries:
+        if type(entry) is Called and entry.kind not in TIMERS:
+            steps[entry.step] = StepInfo(
+                step_id=entry.step,
+                kind=str(entry.kind),
+                name=entry.name,
+                status=Status.RUNNING,
+                attempts=0,
+                arguments=entry.preview,
+                started_at=to_datetime(entry.at),
+            )
+        elif type(entry) is Resumed:
+            for step in steps.values():
+                if step.status is Status.WAITING:
+                    step.status, step.due_at = Status.RUNNING, None
+        elif (found := steps.get(getattr(entry, "step", 0))) is not None:
+            _update(found, entry, metadata)
+    for step in steps.values():
+        if step.status is Status.WAITING and run_status is Status.RUNNING:
+            is_due = step.due_at is not None and step.due_at <= datetime.now(step.due_at.tzinfo)
+            step.status = Status.RUNNING if is_due else Status.WAITING
+        elif step.status in (Status.RUNNING, Status.WAITING) and run_status in FINISHED:
+            step.status = Status.CANCELLED
+        elif step.status is Status.RUNNING and run_status in (Status.PENDING, Status.SUSPENDED):
+            step.status = Status.PENDING
+        between = step.status in (Status.FAILED, Status.WAITING)
+        step.attempts = history.failed_attempts.get(step.step_id, 0) + (not between)
+    return list(steps.values())
+
+
+def _update(step: StepInfo, entry: Entry, metadata: Metadata) -> None:
+    step.due_at, step.finished_at = None, to_datetime(entry.at)
+    if type(entry) is Completed:
+        step.status, step.error = Status.SUCCESS, None
+    elif type(entry) is Abandoned:
+        step.status = Status.CANCELLED
+    elif type(entry) is Failed:
+        step.status, step.error = Status.FAILED, metadata.scrub(entry.failure.summary)
+    elif type(entry) is Retrying:
+        step.status, step.error = Status.WAITING, metadata.scrub(entry.failure.summary)
+        step.due_at, step.finished_at = to_datetime(entry.due), None
+
+
+def worker_info(peer: Peer) -> WorkerInfo:
+    return WorkerInfo(
+        worker_id=peer.worker_id,
+        host=peer.host,
+        pid=peer.pid,
+        started_at=to_datetime(peer.started_at),
+        last_seen_at=to_datetime(peer.seen_at),
+        queues=peer.offer.queues,
+        workflows=sorted({name for name, _ in peer.offer.workflows}),
+        activities=sorted(peer.offer.activities),
+    )

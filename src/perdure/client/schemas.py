@@ -1,0 +1,50 @@
+"""Checks input against a registered JSON Schema, for a client that lacks the workflow's code."""
+
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+import msgspec
+from jsonschema import Draft202012Validator, FormatChecker
+from jsonschema.exceptions import best_match
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from perdure.authoring.signature import check_keys
+from perdure.model import codec
+from perdure.model.errors import InvalidInput
+
+_FORMATS = {
+    "date-time": datetime,
+    "date": date,
+    "time": time,
+    "duration": timedelta,
+    "uuid": UUID,
+    "decimal": Decimal,
+}
+
+
+def _parses_as(cls: type, value: object) -> bool:
+    return not isinstance(value, str) or msgspec.convert(value, cls) is not None
+
+
+_formats = FormatChecker(())
+for _name, _cls in _FORMATS.items():
+    _formats.checks(_name, msgspec.ValidationError)(partial(_parses_as, _cls))
+
+
+def check_against_schema(name: str, data: dict[str, Any], schema: dict[str, Any]) -> None:
+    known = None if schema["additionalProperties"] else schema["properties"]
+    check_keys(name, data, known, schema["required"])
+    # An empty registry, so that a stored schema cannot make us fetch anything.
+    validator = Draft202012Validator(schema, registry=Registry(), format_checker=_formats)
+    try:
+        first = next(validator.iter_errors(codec.to_json(data, reveal=True)), None)
+    except Unresolvable:
+        return  # the worker still checks it against the code
+    if first is not None:
+        error = best_match([first]) or first
+        message = error.message if len(error.message) < 200 else f"...{error.message[-150:]}"
+        raise InvalidInput(f"{name}: input {error.json_path.removeprefix('$.')}: {message}")

@@ -1,0 +1,162 @@
+"""Checks a request to start a run, and stores the run."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from msgspec import Raw
+
+from perdure.authoring.definition import Definition, definition_of
+from perdure.authoring.registry import registry
+from perdure.model import codec
+from perdure.model.classes import record_fields
+from perdure.model.errors import InvalidInput, RunConflict, UnknownWorkflow, did_you_mean
+from perdure.model.history import History
+from perdure.model.journal import EMPTY, Created, decode_entries, encode_entries
+from perdure.model.limits import check_name
+from perdure.model.records import (
+    DEFAULT_QUEUE,
+    DefinitionKind,
+    Lane,
+    NewRun,
+    Outcome,
+    Verdict,
+    enqueue,
+    new_token,
+)
+from perdure.store.batcher import settle
+from perdure.store.interface import ClientStore
+from perdure.store.link import Link
+
+_last_start = 0
+
+
+class Target(NamedTuple):
+    """What is to be started, and its checked input."""
+
+    kind: DefinitionKind
+    name: str
+    version: str
+    queue: str
+    input: dict[str, Any]
+    definition: Definition | None
+
+
+def new_run_id(now: int) -> str:
+    """Ids sort by time."""
+    return f"{now:014x}{os.urandom(6).hex()}"
+
+
+def start_time(store: ClientStore) -> int:
+    """Never the same twice in a process, so that runs are listed in the order of their starts."""
+    global _last_start
+    now = store.now()
+    _last_start = now = _last_start + 1 if 0 <= _last_start - now < 1000 else now
+    return now
+
+
+def as_object(what: str, value: Any) -> dict[str, Any]:
+    if value is None:
+        return {}
+    cls: Any = type(value)
+    if cls is not dict and (fields := record_fields(cls)) is not None:
+        return {name: getattr(value, name) for name in fields}
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise InvalidInput(
+            f'{what} must be an object with text keys, such as {{"name": "value"}}, '
+            f"not {'one with other keys' if isinstance(value, Mapping) else type(value).__name__}"
+        )
+    return dict(value)
+
+
+async def resolve(store: ClientStore, workflow: object, data: Any, allow_unknown: bool) -> Target:
+    """By its code where this process has it, and otherwise by what workers have registered."""
+    data = as_object("the input", data)
+    if isinstance(workflow, str):
+        name = check_name("a workflow's name", workflow)
+        found = registry.find("workflow", name)
+        if found is None:
+            stored = await store.definitions(name)
+            stored = [d for d in stored if d.kind == "workflow"] or stored
+            if not stored or stored[-1].kind == "activity":
+                found = registry.find("activity", name)
+            if found is None and stored:
+                from perdure.client.schemas import check_against_schema
+
+                info = stored[-1]
+                check_against_schema(name, data, info.input_schema)
+                return Target(info.kind, name, info.version, info.queue, data, None)
+        if found is None and allow_unknown:
+            return Target("workflow", name, "", DEFAULT_QUEUE, data, None)
+        if found is None:
+            known = [
+                d.name for d in [*registry, *await store.definitions()] if d.kind == "workflow"
+            ]
+            raise UnknownWorkflow(f"no workflow is named {name!r}.{did_you_mean(name, known)}")
+    else:
+        found = definition_of(workflow)
+    queue = found.queue or DEFAULT_QUEUE
+    return Target(found.kind, found.name, found.version, queue, found.check_input(data), found)
+
+
+async def start(
+    link: Link,
+    target: Target,
+    run_id: str | None,
+    metadata: Any,
+    queue: str | None,
+    priority: int,
+    delay: int,
+) -> str:
+    if type(priority) is not int or abs(priority) > 1000:
+        raise InvalidInput(f"priority must be a whole number from -1000 to 1000, not {priority!r}")
+    queue = target.queue if queue is None else check_name("a queue", queue)
+    now, unique = start_time(link.store), run_id is None
+    run_id = new_run_id(now) if run_id is None else check_name("a run id", run_id)
+    new = NewRun(Lane(target.kind, target.name, target.version, queue, priority), now, new_token())
+    created = Created(
+        now,
+        Raw(codec.dump(target.input)),
+        EMPTY if metadata is None else Raw(codec.dump(as_object("metadata", metadata))),
+        new.nonce,
+        target.definition.origin if target.definition else "",
+    )
+    stored: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+    done = partial(settle, stored)
+    for worker in () if delay else link.workers:
+        if worker.adopt(run_id, new, created, unique, done):
+            verdict = await stored
+            break
+    else:
+        link.batcher.submit(enqueue(run_id, new, encode_entries([created]), now + delay), done)
+        verdict = await stored
+        link.wake_workers()
+    if verdict.outcome is Outcome.EXISTS:
+        await _check_same_start(link.store, run_id, target)
+    return run_id
+
+
+async def _check_same_start(store: ClientStore, run_id: str, target: Target) -> None:
+    first = await store.first_entry(run_id)
+    if first is None:
+        raise RunConflict(f"run {run_id!r} was deleted while it was being started again")
+    lane, line = first
+    if (lane.kind, lane.name) != (target.kind, target.name):
+        raise RunConflict(f"run {run_id!r} already exists, as a run of {lane.name!r}")
+    data = History(decode_entries(line)).created.input
+    # One start may have had typed values and the other their JSON, or left a default out.
+    earlier, later = codec.load(data, strict=False), target.input
+    if (definition := target.definition) is not None:
+        try:
+            earlier = definition.signature.defaults | definition.load_input(data)
+        except InvalidInput:
+            earlier = None
+        later = definition.signature.defaults | later
+    if earlier != later and _as_json(earlier) != _as_json(later):
+        raise RunConflict(f"run {run_id!r} already exists, with a different input")
+
+
+def _as_json(value: Any) -> bytes:
+    return codec.canonical(codec.to_json(value, reveal=True), untagged=True)

@@ -1,0 +1,120 @@
+"""`SyncClient`: the client's calls, blocking."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import suppress
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
+
+from perdure.authoring.activity import Activity
+from perdure.authoring.workflow import Workflow
+from perdure.client.client import Client
+from perdure.model.errors import PerdureError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _blocking(
+    method: Callable[Concatenate[Client, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate["SyncClient", P], R]:
+    @wraps(method)
+    def call(self: "SyncClient", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._wait(method(self._client, *args, **kwargs))
+
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[Client, P], AsyncIterator[R]],
+) -> Callable[Concatenate["SyncClient", P], Iterator[R]]:
+    @wraps(method)
+    def call(self: "SyncClient", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[R]:
+        items: Any = method(self._client, *args, **kwargs)
+        with suppress(StopAsyncIteration):
+            while True:
+                yield self._wait(_next(items))
+
+    return call
+
+
+async def _next(items: AsyncIterator[R]) -> R:
+    return await anext(items)
+
+
+class SyncClient:
+    """A `Client` on an event loop in a thread of its own. Any number of threads can share it."""
+
+    def __init__(self, database_url: str | None = None, *, auto_start_worker: bool = False) -> None:
+        self._client = Client(database_url, auto_start_worker=auto_start_worker)
+        self._lock = threading.Lock()
+        self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+
+    def __enter__(self) -> Self:
+        try:
+            self._wait(self._client.__aenter__())
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._running is not None:
+            loop, thread = self._running
+            self._wait(self._client.close())
+            self._running = None
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+
+    def _wait(self, work: Coroutine[Any, Any, R]) -> R:
+        with self._lock:
+            if self._running is None:
+                runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+                thread = threading.Thread(
+                    target=_serve, args=[runner], name="perdure-client", daemon=True
+                )
+                self._running = runner.get_loop(), thread
+                thread.start()
+            loop, thread = self._running
+        if thread is threading.current_thread() or not thread.is_alive():
+            work.close()
+            raise PerdureError(
+                "a SyncClient cannot be used from its own worker's async code, nor after a fork"
+            )
+        future = asyncio.run_coroutine_threadsafe(work, loop)
+        try:
+            return future.result()
+        except KeyboardInterrupt:
+            future.cancel()
+            raise
+
+    @overload
+    def run_workflow(
+        self, workflow: Workflow[..., R] | Activity[..., R], input_data: Any = None, **options: Any
+    ) -> R: ...
+    @overload
+    def run_workflow(self, workflow: str | type, input_data: Any = None, **options: Any) -> Any: ...
+    def run_workflow(self, workflow: Any, input_data: Any = None, **options: Any) -> Any:
+        """`start_workflow`, with the same options, and then `get_workflow_result`."""
+        return self._wait(self._client.run_workflow(workflow, input_data, **options))
+
+    start_workflow = _blocking(Client.start_workflow)
+    schedule_delayed_workflow = _blocking(Client.schedule_delayed_workflow)
+    get_workflow_result = _blocking(Client.get_workflow_result)
+    get_workflow_status = _blocking(Client.get_workflow_status)
+    get_workflow_events = _blocking(Client.get_workflow_events)
+    watch_workflow = _iterating(Client.watch_workflow)
+    list_workflows = _blocking(Client.list_workflows)
+    list_definitions = _blocking(Client.list_definitions)
+    list_workers = _blocking(Client.list_workers)
+    cancel_workflow = _blocking(Client.cancel_workflow)
+    resume_workflow = _blocking(Client.resume_workflow)
+
+
+def _serve(runner: asyncio.Runner) -> None:
+    with runner:
+        runner.get_loop().run_forever()

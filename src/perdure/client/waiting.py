@@ -1,0 +1,152 @@
+"""Waits for runs to stop: told at once by a worker in this process, and otherwise by one poll."""
+
+import asyncio
+import logging
+import time
+import warnings
+from collections.abc import Iterable
+from contextvars import Context
+from typing import TypeAlias
+
+from perdure.model.errors import NoWorkerWarning, PerdureError, RunNotFound, StoreUnavailable
+from perdure.model.journal import Entry, last_entry
+from perdure.model.records import Lane, Peer, Stop
+from perdure.store.link import Link, Pace
+
+log = logging.getLogger("perdure")
+
+_POLL_SECONDS = 0.1
+_NOTICE_SECONDS = 2.0
+_MOST_PER_POLL = 500
+
+Waiter: TypeAlias = asyncio.Future[tuple[Lane, Entry]]
+
+
+def unserved(run_id: str, lane: Lane, peers: Iterable[Peer]) -> str | None:
+    """Why no worker will take the run, if none will."""
+    alive = [peer for peer in peers if peer.alive]
+    if any(peer.serves(run_id, lane) for peer in alive):
+        return None
+    what = f"the {lane.kind} {lane.name!r}"
+    what += f" in version {lane.version!r}" if lane.version else ""
+    return (
+        f"no live worker serves {what} on the queue {lane.queue!r}"
+        f"{'' if alive else ' (no worker is running)'}; "
+        "start one with `perdure worker --import-workflows MODULE`"
+    )
+
+
+def read_stop(stop: Stop) -> tuple[Lane, Entry]:
+    try:
+        return stop.lane, last_entry(stop.tail)
+    except (ValueError, IndexError) as error:
+        raise PerdureError(f"the journal of run {stop.run_id!r} cannot be read: {error}") from None
+
+
+class Waiters:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._loop = asyncio.get_running_loop()
+        self._waiters: dict[str, list[Waiter]] = {}
+        self._unchecked: set[str] = set()
+        self._noticed: set[Lane] = set()
+        self._pace = Pace(_POLL_SECONDS)
+        self._polling: asyncio.Task[None] | None = None
+        link.listeners.append(self._let_go)
+
+    async def close(self) -> None:
+        self._link.listeners.remove(self._let_go)
+        self._fail(list(self._waiters), PerdureError("the client was closed"))
+        if polling := self._polling:
+            polling.cancel()
+            await asyncio.wait([polling])
+
+    async def wait(self, run_id: str) -> tuple[Lane, Entry]:
+        """The run's last entry, once it has finished or is suspended."""
+        waiter: Waiter = self._loop.create_future()
+        self._waiters.setdefault(run_id, []).append(waiter)
+        if not self._is_local(run_id):
+            self._unchecked.add(run_id)
+            self._pace.news()
+            self._pace.wake()
+        if self._polling is None:
+            self._polling = self._loop.create_task(self._poll_all(), context=Context())
+        try:
+            return await waiter
+        finally:
+            self._waiters[run_id].remove(waiter)
+            if not self._waiters[run_id]:
+                del self._waiters[run_id]
+
+    def _is_local(self, run_id: str) -> bool:
+        return any(worker.holds(run_id) for worker in self._link.workers)
+
+    def _let_go(self, run_id: str, lane: Lane, last: Entry | None) -> None:
+        for waiter in self._waiters.get(run_id, ()):
+            if last is None:
+                self._pace.news()
+            elif not waiter.done():
+                waiter.set_result((lane, last))
+
+    def _fail(self, run_ids: Iterable[str], error: Exception) -> None:
+        for run_id in run_ids:
+            for waiter in self._waiters.get(run_id, ()):
+                if not waiter.done():
+                    waiter.set_exception(error)
+
+    async def _poll_all(self) -> None:
+        everything_at, notice_at = 0.0, time.monotonic() + _NOTICE_SECONDS
+        try:
+            while True:
+                await self._pace.sleep()
+                if not self._waiters:
+                    return
+                began = time.monotonic()
+                everything = began >= everything_at
+                wanted = list(self._waiters if everything else self._unchecked)
+                self._unchecked = set()
+                wanted = [key for key in wanted if not self._is_local(key)]
+                unclaimed: dict[str, Lane] = {}
+                for start in range(0, len(wanted), _MOST_PER_POLL):
+                    unclaimed |= await self._poll(wanted[start : start + _MOST_PER_POLL])
+                if everything:
+                    # However many wait, polling takes a bounded share of the time.
+                    everything_at = began + 4 * (time.monotonic() - began)
+                    if began >= notice_at:
+                        notice_at = began + _NOTICE_SECONDS / 2
+                        await self._notice(unclaimed)
+        except Exception as error:
+            self._fail(list(self._waiters), error)
+        finally:
+            self._polling = None
+
+    async def _poll(self, run_ids: list[str]) -> dict[str, Lane]:
+        # Only those who were waiting before the read: a later one may have resumed the run since.
+        waiting = {run_id: list(self._waiters.get(run_id, ())) for run_id in run_ids}
+        try:
+            progress = await self._link.store.progress(run_ids)
+        except StoreUnavailable:
+            return {}
+        for run_id in progress.missing:
+            for waiter in waiting[run_id]:
+                if not waiter.done():
+                    waiter.set_exception(RunNotFound(run_id))
+        for stop in progress.stopped:
+            self._pace.news()
+            for waiter in waiting[stop.run_id]:
+                if not waiter.done():
+                    try:
+                        waiter.set_result(read_stop(stop))
+                    except PerdureError as error:
+                        waiter.set_exception(error)
+        return progress.unclaimed
+
+    async def _notice(self, unclaimed: dict[str, Lane]) -> None:
+        self._noticed &= set(unclaimed.values())
+        lanes = {lane: key for key, lane in unclaimed.items() if lane not in self._noticed}
+        peers = await self._link.store.peers() if lanes else []
+        for lane, run_id in lanes.items():
+            if reason := unserved(run_id, lane, peers):
+                self._noticed.add(lane)
+                log.warning("run %s is waiting: %s", run_id, reason)
+                warnings.warn(f"run {run_id} is waiting: {reason}", NoWorkerWarning, stacklevel=1)

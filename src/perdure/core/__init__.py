@@ -1,0 +1,1 @@
+"""Deterministic execution and replay. No I/O and no real clock."""

@@ -1,0 +1,1 @@
+"""Plain data: records, journal entries, policies, the codec and errors."""

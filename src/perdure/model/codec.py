@@ -1,0 +1,118 @@
+"""Values to stored JSON and back, with their exact types."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from perdure.model.errors import InvalidInput, UnreadableValue, UnstorableValue
+from perdure.model.limits import MAX_PAYLOAD_BYTES
+from perdure.model.masking import MASK
+from perdure.model.packing import MAPPINGS, Packer, encode_sorted, too_large
+from perdure.model.typed import fit
+from perdure.model.unpacking import Unpacker
+
+# Values of these types are immutable and are JSON as they are.
+SIMPLE = frozenset({int, str, bool, type(None)})
+_TAG = b'{"$":'
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+
+
+def _encoded(encode: Callable[[Any], bytes], packed: Any) -> bytes:
+    try:
+        data = encode(packed)
+    except ValueError as error:  # a lone surrogate, or an integer of thousands of digits
+        raise UnstorableValue(f"the value cannot be stored: {error}") from None
+    if len(data) > MAX_PAYLOAD_BYTES:
+        raise too_large()
+    return data
+
+
+def dump(value: Any) -> bytes:
+    return _encoded(_encode, value if type(value) in SIMPLE else Packer().pack(value))
+
+
+def load(data: bytes | msgspec.Raw, hint: Any = Any, *, strict: bool = True) -> Any:
+    """The stored value. `hint` finds classes that have moved or were renamed.
+
+    Unless `strict`, an instance whose class is gone comes as plain data.
+    """
+    packed = _decode(data)
+    if type(packed) in SIMPLE or _TAG not in bytes(data):
+        return packed
+    unpacker = Unpacker(hint)
+    value = unpacker.unpack(packed)
+    if not unpacker.problem:
+        return value
+    if hint is not Any:
+        try:
+            return fit(value, hint, "value")
+        except InvalidInput:
+            pass
+    if strict:
+        raise UnreadableValue(f"a stored value cannot be rebuilt ({unpacker.problem})")
+    return value
+
+
+def canonical(value: Any, *, untagged: bool = False) -> bytes:
+    """The same bytes for equal values, whatever the order of their sets and dicts.
+
+    `untagged` promises that the value is JSON as it is, which saves a walk.
+    """
+    return _encoded(encode_sorted, value if untagged else Packer(identity=True).pack(value))
+
+
+def has_tags(data: bytes) -> bool:
+    return _TAG in data
+
+
+def digest(data: bytes) -> str:
+    return sha256(data).hexdigest()[:24]
+
+
+def to_json(value: Any, *, reveal: bool = False) -> Any:
+    """A value as people and other languages read it: plain JSON, with secret types masked."""
+    return _untag(Packer().pack(value), reveal)
+
+
+def stored_to_json(data: bytes | msgspec.Raw) -> Any:
+    return _untag(_decode(data)) if _TAG in bytes(data) else _decode(data)
+
+
+def _untag(packed: Any, reveal: bool = False) -> Any:
+    if type(packed) is list:
+        return [_untag(item, reveal) for item in packed]
+    if type(packed) is not dict:
+        return packed
+    tag = packed.get("$")
+    if tag is None:
+        return {key: _untag(item, reveal) for key, item in packed.items()}
+    inner = _untag(packed["v"], reveal)
+    if tag in MAPPINGS.values():
+        return {k if type(k) is str else _encode(k).decode(): item for k, item in inner}
+    match tag:
+        case "secret" if not reveal:
+            return MASK
+        case "datetime":
+            return inner.partition("[")[0]
+        case "timedelta":
+            return msgspec.to_builtins(timedelta(*inner))
+        case "error":
+            return f"{packed['class'].rpartition(':')[2]}: {inner}"
+    return inner
+
+
+def parse_json(text: str | bytes, what: str) -> Any:
+    """JSON from outside, within the limits."""
+    if len(text) > MAX_PAYLOAD_BYTES:
+        raise too_large()
+    try:
+        return _decode(text)
+    except RecursionError:
+        raise InvalidInput(f"{what} is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        reason = str(error).removeprefix("JSON is malformed: ")
+        raise InvalidInput(f"{what} is not valid JSON: {reason}") from None

@@ -1,0 +1,159 @@
+"""The entries of a run's journal, which is both its replay log and its audit trail.
+
+An entry is stored as one line of JSON: its tag, then its fields in order. Tags and field order are
+the storage format, so a new field goes last and has a default.
+"""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import TypeAlias
+
+import msgspec
+from msgspec import Raw, Struct
+
+from perdure.model.failure import Failure
+from perdure.model.status import Status
+
+NULL = Raw(b"null")
+EMPTY = Raw(b"{}")
+
+
+class Kind(StrEnum):
+    """What a workflow can ask for."""
+
+    ACTIVITY = "activity"
+    SLEEP = "sleep"
+    TIMEOUT = "timeout"
+
+
+class Entry(Struct, array_like=True, tag_field="entry", gc=False):
+    at: int
+
+
+class Created(Entry, tag="created"):
+    input: Raw
+    metadata: Raw
+    seed: int
+    # Where the starter's definition lives, in case two share its name.
+    origin: str = ""
+
+
+class Trigger(Entry):
+    """Something that happens to the workflow. Its code runs only in answer to one of these."""
+
+
+class Started(Trigger, tag="started"):
+    timeout: float | None
+    max_retries: int
+
+
+class Completed(Trigger, tag="completed"):
+    step: int
+    value: Raw = NULL
+
+
+class Failed(Trigger, tag="failed"):
+    step: int
+    failure: Failure
+
+
+class CancelRequested(Trigger, tag="cancel"):
+    pass
+
+
+class Called(Entry, tag="called"):
+    """A call that the workflow made in answer to the trigger before it."""
+
+    step: int
+    kind: Kind
+    name: str
+    digest: str
+    preview: str
+    due: int | None = None
+
+
+class Retrying(Entry, tag="retrying"):
+    """An attempt failed and another is due. Workflow code does not see it."""
+
+    step: int
+    failure: Failure
+    due: int
+
+
+class Abandoned(Entry, tag="abandoned"):
+    """The workflow stopped waiting for a step."""
+
+    step: int
+
+
+class Ended(Entry, tag="ended"):
+    """The end of the run or, with `retry_at`, of one attempt at it."""
+
+    status: Status
+    value: Raw = NULL
+    failure: Failure | None = None
+    # Where a retry or resume goes on from, and the steps whose outcomes it does not keep.
+    cut: int | None = None
+    redo: tuple[int, ...] = ()
+    retry_at: int | None = None
+    # The failure in one line, with the run's metadata masked.
+    summary: str = ""
+
+
+class Suspended(Entry, tag="suspended"):
+    reason: str
+
+
+class Recovered(Entry, tag="recovered"):
+    """A worker took the run over from one that died or stopped."""
+
+    worker: str
+
+
+class ResumeRequested(Entry, tag="resume"):
+    from_step: int | None = None
+
+
+class Rewound(Entry, tag="rewound"):
+    """Supersedes all but the first `to` entries. What still holds is copied after it."""
+
+    to: int
+    # Random draws change after this many calls of the next turn.
+    reseed_after: int | None = None
+
+
+class Resumed(Entry, tag="resumed"):
+    """The end of what a rewind copied. Timeouts and retry budgets start afresh here."""
+
+
+AnyEntry: TypeAlias = (
+    Created
+    | Started
+    | Completed
+    | Failed
+    | CancelRequested
+    | Called
+    | Retrying
+    | Abandoned
+    | Ended
+    | Suspended
+    | Recovered
+    | ResumeRequested
+    | Rewound
+    | Resumed
+)
+
+_encoder = msgspec.json.Encoder()
+_decoder: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(AnyEntry)
+
+
+def encode_entries(entries: Iterable[Entry]) -> bytes:
+    return _encoder.encode_lines(entries)
+
+
+def decode_entries(data: bytes) -> list[Entry]:
+    return _decoder.decode_lines(data)
+
+
+def last_entry(data: bytes) -> Entry:
+    return decode_entries(data[data.rfind(b"\n", 0, -1) + 1 :])[0]

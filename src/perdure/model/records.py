@@ -1,0 +1,216 @@
+"""What clients and workers exchange with a store."""
+
+import os
+from enum import IntEnum
+from functools import lru_cache
+from hashlib import sha256
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from perdure.model.status import Status
+
+DEFAULT_QUEUE = "default"
+DefinitionKind: TypeAlias = Literal["workflow", "activity"]
+
+# A run that was held by this many workers in a row when they died is tried without its peers,
+SUSPECT_STRIKES = 2
+# and after this many it is suspended.
+MAX_STRIKES = 5
+
+
+def new_token() -> int:
+    """Random and not counted, since a counter can repeat after a database fails over."""
+    return int.from_bytes(os.urandom(8)) >> 2 | 1
+
+
+class Lane(Struct, frozen=True, array_like=True):
+    """Runs that the same workers can serve. They are claimed lane by lane, oldest first."""
+
+    kind: DefinitionKind
+    name: str
+    version: str
+    queue: str
+    priority: int = 0
+
+
+@lru_cache(maxsize=4096)
+def lane_id(lane: Lane) -> int:
+    key = "\n".join([lane.kind, lane.name, lane.version, lane.queue, str(lane.priority)])
+    return int.from_bytes(sha256(key.encode()).digest()[:8]) >> 2 | 1
+
+
+class NewRun(Struct, gc=False):
+    lane: Lane
+    created_at: int
+    # Tells a repeat of this very request from another start with the same id.
+    nonce: int
+    # The worker that holds it from the start, with `nonce` as its token.
+    owner: str | None = None
+
+
+class Turn(Struct, tag="turn", gc=False):
+    """New journal entries of one run, and the state that they leave it in."""
+
+    run_id: str
+    token: int
+    seq: int
+    body: bytes
+    status: Status
+    release: bool = False
+    due_at: int | None = None
+    detail: str | None = None
+    mail_taken: int = 0
+    progress: bool = False
+    new: NewRun | None = None
+
+
+class Cancel(Struct, tag="cancel"):
+    run_id: str
+
+
+class Resume(Struct, tag="resume"):
+    run_id: str
+    nonce: int
+    from_step: int | None = None
+
+
+Write: TypeAlias = Turn | Cancel | Resume
+
+
+class Outcome(IntEnum):
+    DONE = 0
+    LOST = 1  # the writer no longer holds the run
+    EXISTS = 2  # another start took the id
+    CANCEL_FIRST = 3  # a cancel was acknowledged, so the run may not end any other way
+    NOT_FOUND = 4
+    REFUSED = 5  # not in the run's present status
+
+
+class Verdict(Struct, array_like=True, gc=False):
+    outcome: Outcome
+    seq: int = 0
+    status: Status | None = None
+
+
+class Mail(Struct):
+    """What was sent to a run and is not yet in its journal, as numbered parts."""
+
+    run_id: str
+    parts: list[tuple[int, bytes]]
+    sent: int
+    cancel_at: int | None
+
+
+class Claim(Struct):
+    run_id: str
+    lane: Lane
+    token: int
+    seq: int
+    strikes: int
+    # Whether its last holder died or stopped in mid-run.
+    interrupted: bool
+    journal: bytes
+    mail_taken: int
+    mail: Mail | None
+
+
+class Backlog(Struct):
+    """When the next run of a lane can be claimed."""
+
+    lane: Lane
+    due_at: int
+    suspects: bool
+
+
+class Outlook(Struct):
+    """What one poll tells a worker."""
+
+    at: int
+    backlogs: list[Backlog]
+    mail: list[Mail]
+
+
+class Stop(Struct):
+    """A run that has finished or is suspended, with the last lines of its journal."""
+
+    run_id: str
+    lane: Lane
+    tail: bytes
+
+
+class Progress(Struct):
+    """How the runs that a client waits for stand. Those under way are left out."""
+
+    stopped: list[Stop]
+    missing: list[str]
+    # Due, and waiting for a worker.
+    unclaimed: dict[str, Lane]
+
+
+class DefinitionInfo(Struct):
+    """A workflow or activity as a worker registered it."""
+
+    kind: DefinitionKind
+    name: str
+    version: str
+    queue: str
+    description: str
+    input_schema: dict[str, Any]
+
+
+class Offer(Struct):
+    """What a worker serves. With `only`, that is one run and its descendants."""
+
+    workflows: list[tuple[str, str]]
+    activities: list[str]
+    queues: list[str] | None = None
+    only: str | None = None
+
+    def covers(self, lane: Lane) -> bool:
+        if self.queues is not None and lane.queue not in self.queues:
+            return False
+        if lane.kind == "activity":
+            return lane.name in self.activities
+        return (lane.name, lane.version) in self.workflows
+
+
+class Peer(Struct):
+    """A worker as the store knows it."""
+
+    worker_id: str
+    host: str
+    pid: int
+    started_at: int
+    lease: int
+    offer: Offer
+    seen_at: int = 0
+    alive: bool = True
+
+    def serves(self, run_id: str, lane: Lane) -> bool:
+        return self.alive and self.offer.only in (None, run_id) and self.offer.covers(lane)
+
+
+class RunRecord(Struct):
+    run_id: str
+    lane: Lane
+    status: Status
+    created_at: int
+    started_at: int | None
+    finished_at: int | None
+    due_at: int | None
+    owner: str | None
+    cancel_at: int | None
+    detail: str | None
+
+
+class RunFilter(Struct, kw_only=True):
+    status: Status | None = None
+    name: str | None = None
+    limit: int = 100
+    before: str | None = None
+
+
+def enqueue(run_id: str, new: NewRun, body: bytes, due_at: int) -> Turn:
+    """The write that stores a new run for any worker to claim."""
+    return Turn(run_id, 0, 0, body, Status.PENDING, release=True, due_at=due_at, new=new)

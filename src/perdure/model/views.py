@@ -1,0 +1,69 @@
+"""Runs and workers as users see them."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+
+from perdure.model.status import Status
+
+
+class RunInfo(Struct, kw_only=True):
+    """One line of the run history."""
+
+    run_id: str
+    workflow_name: str
+    status: Status
+    queue: str
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    cancel_requested: bool
+    # Why it failed or is suspended.
+    error: str | None
+    # What a pending or waiting run waits for.
+    waiting_for: str | None
+
+
+class StepInfo(Struct, kw_only=True):
+    step_id: int
+    kind: str
+    name: str
+    status: Status
+    attempts: int
+    arguments: str
+    started_at: datetime
+    finished_at: datetime | None = None
+    # When a timer fires, or the next attempt starts.
+    due_at: datetime | None = None
+    error: str | None = None
+
+
+class RunStatus(RunInfo, kw_only=True):
+    """Everything about one run. The values of `metadata` are masked."""
+
+    input_data: dict[str, Any] = {}
+    metadata: dict[str, str] = {}
+    result: Any = None
+    traceback: str | None = None
+    retry_count: int = 0
+    max_retries: int = 0
+    steps: list[StepInfo] = []
+
+
+class Event(Struct):
+    timestamp: datetime
+    event_type: str
+    event_data: dict[str, Any]
+
+
+class WorkerInfo(Struct, kw_only=True):
+    worker_id: str
+    host: str
+    pid: int
+    started_at: datetime
+    last_seen_at: datetime
+    # None stands for every queue.
+    queues: list[str] | None
+    workflows: list[str]
+    activities: list[str]

@@ -1,0 +1,1 @@
+"""Where runs are kept, and the one writer that a process shares."""

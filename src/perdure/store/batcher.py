@@ -1,0 +1,97 @@
+"""Group commit: all writes of a process share one transaction and one sync."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from typing import TypeAlias
+
+from perdure.model.errors import StoreError, StoreUnavailable
+from perdure.model.records import Verdict, Write
+from perdure.store.interface import BaseStore
+
+log = logging.getLogger("perdure")
+
+MAX_WRITES = 256
+MAX_BYTES = 4 * 1024 * 1024
+
+Done: TypeAlias = Callable[[Verdict | Exception], None]
+
+
+class Batcher:
+    """Flushes as soon as the last flush is over, so batches grow with the load and need no timer.
+
+    Each run and each caller has at most one write waiting, which is the backpressure.
+    """
+
+    def __init__(self, store: BaseStore) -> None:
+        self._store = store
+        self._loop = asyncio.get_running_loop()
+        self._waiting: deque[tuple[Write, Done]] = deque()
+        self._flusher: asyncio.Task[None] | None = None
+
+    def submit(self, write: Write, done: Done) -> None:
+        self._waiting.append((write, done))
+        if self._flusher is None:
+            self._flusher = self._loop.create_task(self._flush_all(), context=Context())
+
+    async def write(self, write: Write) -> Verdict:
+        future: asyncio.Future[Verdict] = self._loop.create_future()
+        self.submit(write, lambda result: settle(future, result))
+        return await future
+
+    async def close(self, patience: float) -> None:
+        """Let waiting writes finish, unless the database keeps them past `patience`."""
+        if flusher := self._flusher:
+            await asyncio.wait([flusher], timeout=patience)
+            flusher.cancel()
+            await asyncio.wait([flusher])
+
+    async def _flush_all(self) -> None:
+        batch: list[tuple[Write, Done]] = []
+        try:
+            while self._waiting:
+                batch = self._take()
+                await self._flush(batch)
+        except asyncio.CancelledError:
+            left, self._waiting = [*batch, *self._waiting], deque()
+            for _, done in left:
+                done(StoreError("the connection was closed before the database answered"))
+            raise
+        finally:
+            self._flusher = None
+
+    def _take(self) -> list[tuple[Write, Done]]:
+        batch: list[tuple[Write, Done]] = []
+        size = 0
+        while self._waiting and len(batch) < MAX_WRITES and size < MAX_BYTES:
+            batch.append(self._waiting.popleft())
+            size += len(getattr(batch[-1][0], "body", b""))
+        return batch
+
+    async def _flush(self, batch: list[tuple[Write, Done]]) -> None:
+        results: list[Verdict] | list[Exception]
+        try:
+            results = await self._store.commit([write for write, _ in batch])
+        except Exception as error:
+            if len(batch) > 1 and not isinstance(error, StoreUnavailable):
+                # One bad write must not fail its neighbours.
+                await self._flush(batch[: len(batch) // 2])
+                await self._flush(batch[len(batch) // 2 :])
+                return
+            results = [error] * len(batch)
+        for (write, done), result in zip(batch, results, strict=True):
+            try:
+                done(result)  # type: ignore[arg-type]
+            except Exception:
+                log.exception("run %s: its commit could not be acted on", write.run_id)
+
+
+def settle(future: asyncio.Future[Verdict], result: Verdict | Exception) -> None:
+    if future.done():
+        return
+    if isinstance(result, Exception):
+        future.set_exception(result)
+    else:
+        future.set_result(result)

@@ -1,0 +1,80 @@
+"""What clients and workers need from a store. Every call is safe to repeat."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from perdure.model.records import (
+    Claim,
+    DefinitionInfo,
+    Lane,
+    Offer,
+    Outlook,
+    Peer,
+    Progress,
+    RunFilter,
+    RunRecord,
+    Verdict,
+    Write,
+)
+
+
+class BaseStore(Protocol):
+    def now(self) -> int:
+        """The database's clock, which all who share it go by."""
+
+    async def commit(self, writes: Sequence[Write]) -> list[Verdict]:
+        """One durable transaction, with a verdict for each write."""
+
+    async def peers(self) -> list[Peer]:
+        """The registered workers, dead ones included until they are reaped."""
+
+    async def close(self) -> None: ...
+
+
+class WorkerStore(BaseStore, Protocol):
+    async def register(self, peer: Peer, definitions: Sequence[DefinitionInfo]) -> None: ...
+
+    async def for_heartbeat(self) -> "WorkerStore":
+        """A store on a connection of its own, for the calling thread's loop."""
+
+    async def heartbeat(self, worker_id: str) -> bool:
+        """False if the worker has been given up for dead."""
+
+    async def poll(self, worker_id: str, offer: Offer) -> Outlook: ...
+
+    async def claim(
+        self, worker_id: str, lane: Lane, limit: int, suspects: bool, only: str | None
+    ) -> list[Claim]: ...
+
+    async def held(self, worker_id: str) -> dict[str, int]:
+        """The token of each run that the store has down as this worker's."""
+
+    async def reload(self, run_id: str, token: int) -> Claim | None: ...
+
+    async def release(self, tokens: dict[str, int]) -> None:
+        """Hand runs on as they are stored."""
+
+    async def reap(self, dead: Sequence[str]) -> int:
+        """Remove those of these workers that are still dead, and free runs that have no worker."""
+
+    async def retire(self, worker_id: str) -> None: ...
+
+
+class ClientStore(BaseStore, Protocol):
+    async def get_run(self, run_id: str) -> RunRecord | None: ...
+
+    async def read_journal(self, run_id: str, seq: int = 0) -> tuple[RunRecord, bytes, int] | None:
+        """The run, its journal from part `seq` on, and where that ends."""
+
+    async def first_entry(self, run_id: str) -> tuple[Lane, bytes] | None: ...
+
+    async def list_runs(self, wanted: RunFilter) -> list[RunRecord]: ...
+
+    async def progress(self, run_ids: Sequence[str]) -> Progress: ...
+
+    async def definitions(self, name: str | None = None) -> list[DefinitionInfo]:
+        """Oldest registration first."""
+
+
+class Store(WorkerStore, ClientStore, Protocol):
+    pass

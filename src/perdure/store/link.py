@@ -1,0 +1,102 @@
+"""One connection to a database per event loop, shared by its clients and workers."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from perdure.model.journal import Created, Entry
+from perdure.model.records import Lane, NewRun
+from perdure.store.batcher import Batcher, Done
+from perdure.store.interface import Store
+from perdure.store.url import DatabaseUrl
+
+_CLOSE_SECONDS = 10.0
+
+
+class LocalWorker(Protocol):
+    """A worker in this process. Knowing of it saves a claim and a poll; nothing depends on it."""
+
+    def adopt(self, run_id: str, new: NewRun, created: Created, unique: bool, done: Done) -> bool:
+        """Store a new run as already held, if there is room for it."""
+
+    def holds(self, run_id: str) -> bool: ...
+
+    def wake(self) -> None: ...
+
+
+class Link:
+    def __init__(self, url: DatabaseUrl, store: Store) -> None:
+        self.url = url
+        self.store = store
+        self.batcher = Batcher(store)
+        self.workers: list[LocalWorker] = []
+        # Told when a local worker lets go of a run, with its last entry if it has stopped.
+        self.listeners: list[Callable[[str, Lane, Entry | None], None]] = []
+        self._users = 0
+
+    def wake_workers(self) -> None:
+        for worker in self.workers:
+            worker.wake()
+
+    @classmethod
+    async def open(cls, url: DatabaseUrl) -> "Link":
+        from perdure.store.sql.store import SqlStore
+
+        links = _links.setdefault(asyncio.get_running_loop(), {})
+        if url not in links:
+            store = await SqlStore.open(url)
+            if url in links:  # another task opened it meanwhile
+                links[url]._users += 1
+                link = links[url]
+                await store.close()
+                return link
+            links[url] = cls(url, store)
+        links[url]._users += 1
+        return links[url]
+
+    async def close(self) -> None:
+        self._users -= 1
+        if self._users == 0:
+            del _links[asyncio.get_running_loop()][self.url]
+            try:
+                await self.batcher.close(_CLOSE_SECONDS)
+            finally:
+                await self.store.close()
+
+
+_links: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[DatabaseUrl, Link]] = WeakKeyDictionary()
+
+
+class Pace:
+    """Sleeps between polls: briefly after news, longer the longer there has been none."""
+
+    def __init__(self, longest: float) -> None:
+        self._longest = longest
+        self._news_at = 0.0
+        self._woken = False
+        self._sleeper: asyncio.Future[None] | None = None
+
+    def news(self) -> None:
+        self._news_at = time.monotonic()
+
+    def wake(self) -> None:
+        self._woken = True
+        if self._sleeper is not None:
+            with suppress(asyncio.InvalidStateError):
+                self._sleeper.set_result(None)
+
+    async def sleep(self, at_most: float = float("inf")) -> None:
+        if not self._woken:
+            loop = asyncio.get_running_loop()
+            quiet = time.monotonic() - self._news_at
+            self._sleeper = loop.create_future()
+            timer = loop.call_later(min(max(quiet / 5, 0.002), self._longest, at_most), self.wake)
+            try:
+                await self._sleeper
+            finally:
+                timer.cancel()
+                self._sleeper = None
+        self._woken = False

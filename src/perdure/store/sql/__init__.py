@@ -1,0 +1,1 @@
+"""The store on SQL: each transaction once, and a small dialect per database."""

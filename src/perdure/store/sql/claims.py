@@ -1,0 +1,197 @@
+"""The worker's side of the store: being alive, finding work, holding it and giving it back."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import msgspec
+from msgspec.structs import astuple
+
+from perdure.model.records import (
+    Backlog,
+    Claim,
+    DefinitionInfo,
+    Lane,
+    Offer,
+    Outlook,
+    Peer,
+    lane_id,
+    new_token,
+)
+from perdure.model.status import Status
+from perdure.store.sql.dialect import Session
+from perdure.store.sql.ledger import Ledger
+from perdure.store.sql.parts import read_journals, read_mail
+from perdure.store.sql.schema import DEFINITIONS, RUNS, WORKERS, RunRow, WorkerRow
+from perdure.store.sql.transactions import Transactions, connect
+
+# One claim takes runs until their journals add up to this, to bound a worker's memory.
+_CLAIM_BYTES = 32 * 1024 * 1024
+
+
+def _scope(only: str | None) -> tuple[str, tuple[str, ...]]:
+    return ("", ()) if only is None else (" AND id = ?", (only,))
+
+
+class Claims(Transactions):
+    async def register(self, peer: Peer, definitions: Sequence[DefinitionInfo]) -> None:
+        now, offer = self.now(), msgspec.json.encode(peer.offer).decode()
+        row = WorkerRow(
+            peer.worker_id, peer.host, peer.pid, peer.started_at, peer.lease, now, offer
+        )
+        rows = sorted(
+            (d.name, d.kind, d.version, now + order, msgspec.json.encode(d).decode())
+            for order, d in enumerate(definitions)
+        )
+
+        async def store(session: Session) -> None:
+            await session.insert(WORKERS, [astuple(row)], if_absent=True)
+            await session.update(WORKERS, ("id", "offer"), [(row.id, offer)])
+            await session.insert(DEFINITIONS, rows, if_absent=True)
+            for name, kind, version, _, info in rows:
+                await session.execute(
+                    "UPDATE perdure_definitions SET info = ? "
+                    "WHERE name = ? AND kind = ? AND version = ? AND info <> ?",
+                    *(info, name, kind, version, info),
+                )
+
+        await self.database.announce(peer.worker_id)
+        await self._write(store)
+
+    async def for_heartbeat(self) -> Self:
+        return type(self)(await connect(self.database.url))
+
+    async def heartbeat(self, worker_id: str) -> bool:
+        return await self.database.heartbeat(worker_id)
+
+    async def peers(self) -> list[Peer]:
+        async def read(session: Session) -> list[Peer]:
+            rows = await session.select(WORKERS, "ORDER BY started_at")
+            return [self._peer(row) for row in rows]
+
+        return await self._read(read)
+
+    def _peer(self, row: WorkerRow) -> Peer:
+        seen_at = self.database.last_seen(row)
+        alive = seen_at is not None and seen_at + row.lease > self.now()
+        offer = msgspec.json.decode(row.offer, type=Offer)
+        return Peer(
+            row.id, row.host, row.pid, row.started_at, row.lease, offer, seen_at or 0, alive
+        )
+
+    async def poll(self, worker_id: str, offer: Offer) -> Outlook:
+        scope, scoped = _scope(offer.only)
+        first = f"(SELECT due_at FROM perdure_runs WHERE ready = %s{scope} ORDER BY due_at LIMIT 1)"
+        sql = (
+            f"SELECT kind, name, version, queue, priority, {first % 'l.lane'}, {first % '-l.lane'} "
+            "FROM (SELECT id AS lane, kind, name, version, queue, priority FROM perdure_lanes "
+            "WHERE name {in}) l"
+        )
+        names = [*{name for name, _ in offer.workflows}, *offer.activities] or [""]
+
+        async def read(session: Session) -> Outlook:
+            at, backlogs = self.now(), []
+            for *fields, due_at, suspects_at in await session.fetch(sql, *scoped, *scoped, names):
+                for suspects, due in enumerate([due_at, suspects_at]):
+                    if due is not None and offer.covers(lane := Lane(*fields)):
+                        backlogs.append(Backlog(lane, due, bool(suspects)))
+            unread = await session.select(
+                RUNS, "WHERE owner = ? AND mail_sent > mail_taken", worker_id
+            )
+            return Outlook(at, backlogs, list((await read_mail(session, unread)).values()))
+
+        return await self._read(read)
+
+    async def claim(
+        self, worker_id: str, lane: Lane, limit: int, suspects: bool, only: str | None
+    ) -> list[Claim]:
+        scope, scoped = _scope(only)
+        where = f"ready = ? AND due_at <= ?{scope} ORDER BY due_at LIMIT ? {{skip}}"
+        ready = -lane_id(lane) if suspects else lane_id(lane)
+
+        async def take(session: Session) -> list[tuple[RunRow, bool]]:
+            ledger, taken, size = Ledger(session, self.now()), [], 0
+            token = new_token()
+            for run in await ledger.lock_where(where, ready, ledger.now, *scoped, limit):
+                if size < _CLAIM_BYTES:
+                    size += run.size
+                    taken.append((run, run.status == Status.PENDING and run.started_at is not None))
+                    ledger.hold(run, worker_id, token)
+            await ledger.save()
+            return taken
+
+        taken = await self._write(take)
+        return await self._read(lambda session: self._load(session, taken)) if taken else []
+
+    async def reload(self, run_id: str, token: int) -> Claim | None:
+        async def read(session: Session) -> list[Claim]:
+            runs = await session.select(RUNS, "WHERE id = ? AND token = ?", run_id, token)
+            return await self._load(session, [(run, False) for run in runs])
+
+        return next(iter(await self._read(read)), None)
+
+    async def _load(self, session: Session, taken: list[tuple[RunRow, bool]]) -> list[Claim]:
+        runs = [run for run, _ in taken]
+        lanes = await self._lanes.of(session, runs)
+        journals, mail = await read_journals(session, runs), await read_mail(session, runs)
+        return [
+            Claim(
+                run.id,
+                lanes[run.lane],
+                run.token,
+                run.seq,
+                run.strikes,
+                interrupted,
+                journals[run.id],
+                run.mail_taken,
+                mail.get(run.id),
+            )
+            for run, interrupted in taken
+        ]
+
+    async def held(self, worker_id: str) -> dict[str, int]:
+        runs = await self._read(lambda session: session.select(RUNS, "WHERE owner = ?", worker_id))
+        return {run.id: run.token for run in runs}
+
+    async def release(self, tokens: dict[str, int]) -> None:
+        async def hand_on(session: Session) -> None:
+            ledger = Ledger(session, self.now())
+            await ledger.lock(tokens)
+            for run in ledger.runs.values():
+                if run.token == tokens[run.id]:
+                    ledger.release(run, Status.PENDING, ledger.now)
+            await ledger.save()
+
+        await self._write(hand_on)
+
+    async def reap(self, dead: Sequence[str]) -> int:
+        async def free(session: Session) -> tuple[list[str], int]:
+            rows = await session.select(WORKERS, "WHERE id {in} {skip}", list(dead) or [""])
+            gone = [row.id for row in rows if not self._peer(row).alive]
+            if gone:
+                await session.execute("DELETE FROM perdure_workers WHERE id {in}", gone)
+            # Also runs that a worker took after it had been removed.
+            owners: Any = await session.fetch(
+                "SELECT o.owner FROM (SELECT DISTINCT owner FROM perdure_runs "
+                "WHERE owner IS NOT NULL) o WHERE o.owner NOT IN (SELECT id FROM perdure_workers)"
+            )
+            ledger = Ledger(session, self.now())
+            for (owner,) in owners:
+                for run in await ledger.lock_where("owner = ? {skip}", owner):
+                    run.strikes += 1
+                    ledger.release(run, Status.PENDING, run.created_at)
+            await ledger.save()
+            return gone, len(ledger.runs)
+
+        gone, freed = await self._write(free)
+        for worker_id in gone:
+            await self.database.forget(worker_id)
+        return freed
+
+    async def retire(self, worker_id: str) -> None:
+        try:
+            if tokens := await self.held(worker_id):
+                await self.release(tokens)
+            sql = "DELETE FROM perdure_workers WHERE id = ?"
+            await self._write(lambda session: session.execute(sql, worker_id))
+        finally:
+            await self.database.forget(worker_id)

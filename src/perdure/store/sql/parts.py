@@ -1,0 +1,85 @@
+"""Reads of what a run has stored besides its row: journal, inbox and lane."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from perdure.model.records import Lane, Mail, RunRecord
+from perdure.model.status import Status
+from perdure.store.sql.dialect import Session
+from perdure.store.sql.schema import LANES, RunRow
+
+PART_BYTES = 1024 * 1024
+
+
+def split(body: bytes) -> list[bytes]:
+    if len(body) <= PART_BYTES:
+        return [body] if body else []
+    return [body[start : start + PART_BYTES] for start in range(0, len(body), PART_BYTES)]
+
+
+async def read_journals(
+    session: Session, runs: Sequence[RunRow], *, tails: bool = False
+) -> dict[str, bytes]:
+    """Each journal as far as its row says, even if more has been written since."""
+    if not runs:
+        return {}
+    sql = "SELECT j.run_id, j.seq, j.body FROM perdure_journal j"
+    if tails:
+        sql += " JOIN perdure_runs r ON r.id = j.run_id AND j.seq >= r.tail WHERE r.id {in}"
+    else:
+        sql += " WHERE j.run_id {in}"
+    found: dict[str, dict[int, bytes]] = {run.id: {} for run in runs}
+    for run_id, seq, body in await session.fetch(sql, list(found)):
+        found[run_id][seq] = body
+    journals = {}
+    for run in runs:
+        wanted = range(run.tail if tails else 0, run.seq)
+        if not tails or wanted[0] in found[run.id]:  # else it has been resumed meanwhile
+            journals[run.id] = b"".join([found[run.id].get(seq, b"") for seq in wanted])
+    return journals
+
+
+async def read_mail(session: Session, runs: Iterable[RunRow]) -> dict[str, Mail]:
+    mail = {
+        run.id: Mail(run.id, [], run.mail_sent, run.cancel_at)
+        for run in runs
+        if run.mail_sent > run.mail_taken
+    }
+    if mail:
+        sql = "SELECT run_id, seq, body FROM perdure_inbox WHERE run_id {in} ORDER BY run_id, seq"
+        for run_id, seq, body in await session.fetch(sql, list(mail)):
+            if seq < mail[run_id].sent:
+                mail[run_id].parts.append((seq, body))
+    return mail
+
+
+class Lanes:
+    """The lanes that are known to be stored. A lane never changes."""
+
+    def __init__(self) -> None:
+        self.known: dict[int, Lane] = {}
+
+    async def of(self, session: Session, runs: Iterable[RunRow]) -> dict[int, Lane]:
+        if missing := {run.lane for run in runs} - self.known.keys():
+            for row in await session.select(LANES, "WHERE id {in}", list(missing)):
+                kind: Any = row.kind
+                self.known[row.id] = Lane(kind, row.name, row.version, row.queue, row.priority)
+        return self.known
+
+    async def records(self, session: Session, runs: Sequence[RunRow]) -> list[RunRecord]:
+        lanes = await self.of(session, runs)
+        return [
+            RunRecord(
+                run.id,
+                lanes[run.lane],
+                Status(run.status),
+                run.created_at,
+                run.started_at,
+                run.finished_at,
+                run.due_at,
+                run.owner,
+                run.cancel_at,
+                run.detail,
+            )
+            for run in runs
+        ]

@@ -1,0 +1,144 @@
+"""The tables. A row class gives a table's columns, in order; dialects give their types."""
+
+import typing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from perdure.model.status import Status
+
+VERSION = 1
+
+# Plain `str` is a name: short, and compared exactly.
+Text = Annotated[str, "text"]
+Row = TypeVar("Row", bound=Struct)
+
+
+class RunRow(Struct, array_like=True, gc=False):
+    """Small and of fixed size: input, results and errors are in the journal."""
+
+    id: str
+    lane: int
+    name: str
+    created_at: int
+    nonce: int
+    status: Status
+    # Journal parts: the next one's number, the first of the latest write, and their total bytes.
+    seq: int = 0
+    tail: int = 0
+    size: int = 0
+    # Deaths of its worker since it last made progress.
+    strikes: int = 0
+    owner: str | None = None
+    token: int = 0
+    # Its lane while it can be claimed, from `due_at` on; negated for a suspect.
+    ready: int | None = None
+    due_at: int | None = None
+    started_at: int | None = None
+    finished_at: int | None = None
+    # Inbox parts sent, and those that are in the journal.
+    mail_sent: int = 0
+    mail_taken: int = 0
+    cancel_at: int | None = None
+    detail: Text | None = None
+
+
+class PartRow(Struct, array_like=True):
+    """A piece of a run's stream of JSON lines, small enough for any database's packets."""
+
+    run_id: str
+    seq: int
+    body: bytes
+
+
+class SeenRow(Struct, array_like=True):
+    """A request that has had its effect on a run."""
+
+    run_id: str
+    id: str
+
+
+class LaneRow(Struct, array_like=True):
+    id: int
+    kind: str
+    name: str
+    version: str
+    queue: str
+    priority: int
+
+
+class WorkerRow(Struct, array_like=True):
+    id: str
+    host: str
+    pid: int
+    started_at: int
+    lease: int
+    seen_at: int
+    offer: Text
+
+
+class DefinitionRow(Struct, array_like=True):
+    name: str
+    kind: str
+    version: str
+    registered_at: int
+    info: Text
+
+
+class VersionRow(Struct, array_like=True):
+    version: int
+
+
+class Column(NamedTuple):
+    name: str
+    type: str  # "name", "text", "integer" or "bytes"
+    nullable: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Generic[Row]):
+    name: str
+    row: type[Row]
+    key: tuple[str, ...]
+    # Where the database allows it, an index leaves out rows whose first column is NULL.
+    indexes: tuple[tuple[str, ...], ...] = ()
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        hints = typing.get_type_hints(self.row, include_extras=True)
+        return {name: _column(name, hints[name]) for name in self.row.__struct_fields__}
+
+    @cached_property
+    def column_list(self) -> str:
+        return ", ".join(self.columns)
+
+
+def _column(name: str, hint: Any) -> Column:
+    nullable = type(None) in typing.get_args(hint)
+    plain = typing.get_args(hint)[0] if nullable else hint
+    return Column(name, {Text: "text", int: "integer", bytes: "bytes"}.get(plain, "name"), nullable)
+
+
+RUNS = Table(
+    "perdure_runs",
+    RunRow,
+    ("id",),
+    (
+        ("ready", "due_at"),
+        ("owner",),
+        ("created_at", "id"),
+        ("status", "created_at", "id"),
+        ("name", "created_at", "id"),
+    ),
+)
+JOURNAL = Table("perdure_journal", PartRow, ("run_id", "seq"))
+INBOX = Table("perdure_inbox", PartRow, ("run_id", "seq"))
+SEEN = Table("perdure_seen", SeenRow, ("run_id", "id"))
+LANES = Table("perdure_lanes", LaneRow, ("id",), (("name",),))
+WORKERS = Table("perdure_workers", WorkerRow, ("id",))
+DEFINITIONS = Table("perdure_definitions", DefinitionRow, ("name", "kind", "version"))
+SCHEMA = Table("perdure_schema", VersionRow, ("version",))
+
+TABLES: tuple[Table[Any], ...] = (RUNS, JOURNAL, INBOX, SEEN, LANES, WORKERS, DEFINITIONS, SCHEMA)

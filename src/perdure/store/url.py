@@ -1,0 +1,92 @@
+"""Database URLs, in SQLAlchemy's spelling. No message here ever holds a password."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from urllib.parse import parse_qsl, unquote
+
+from perdure.model.errors import InvalidInput
+
+DEFAULT_URL = "sqlite:///perdure.db"
+MEMORY = ":memory:"
+
+_DIALECTS = {
+    "sqlite": "sqlite",
+    "postgresql": "postgresql",
+    "postgres": "postgresql",
+    "mysql": "mysql",
+    "mariadb": "mysql",
+}
+_EXAMPLES = (
+    "sqlite:///perdure.db, postgresql://user:password@host/db or mysql://user:password@host/db"
+)
+_SERVER = re.compile(
+    r"(?:(?P<user>[^:/@]*)(?::(?P<password>.*))?@)?"
+    r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[^:/?@]*))(?::(?P<port>\d{1,5}))?"
+    r"(?:/(?P<database>[^?@]*))?(?:\?(?P<query>[^@]*))?",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class DatabaseUrl:
+    dialect: str
+    database: str
+    host: str = ""
+    port: int | None = None
+    user: str = ""
+    password: str = field(default="", repr=False)
+    options: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+
+    def __str__(self) -> str:
+        if self.dialect == "sqlite":
+            return self.database
+        user = f"{self.user}@" if self.user else ""
+        port = f":{self.port}" if self.port else ""
+        return f"{self.dialect}://{user}{self.host}{port}/{self.database}"
+
+
+def parse_url(url: str | None) -> DatabaseUrl:
+    if url is None:
+        url = os.environ.get("PERDURE_DATABASE_URL") or DEFAULT_URL
+    parts = re.fullmatch(r"([A-Za-z0-9]+)(?:\+\w+)?://(.*)", str(url).strip(), re.DOTALL)
+    if not parts:
+        raise InvalidInput(f"the database URL is not a URL; write one such as {_EXAMPLES}")
+    scheme, rest = parts.groups()
+    dialect = _DIALECTS.get(scheme.lower())
+    if dialect is None:
+        raise InvalidInput(f"the database URL has the unknown scheme {scheme!r}; use {_EXAMPLES}")
+    return _parse_sqlite(rest) if dialect == "sqlite" else _parse_server(dialect, rest)
+
+
+def _parse_sqlite(rest: str) -> DatabaseUrl:
+    path, _, query = rest.partition("?")
+    if path not in ("", MEMORY) and (not path.startswith("/") or path == "/"):
+        raise InvalidInput(
+            "an SQLite URL is sqlite:///relative/file.db, sqlite:////absolute/file.db "
+            "or sqlite:///:memory:"
+        )
+    if query:
+        raise InvalidInput("an SQLite URL takes no options; remove the part from `?` on")
+    if path.removeprefix("/") in ("", MEMORY):
+        return DatabaseUrl("sqlite", MEMORY)
+    # Resolved, so that every process finds the same lock files, whatever link it came by.
+    return DatabaseUrl("sqlite", os.path.realpath(os.path.expanduser(path[1:])))
+
+
+def _parse_server(dialect: str, rest: str) -> DatabaseUrl:
+    parts = _SERVER.fullmatch(rest)
+    if not parts or int(parts["port"] or 0) > 65_535:
+        raise InvalidInput(
+            f"the database URL does not have the form {dialect}://user:password@host:port/database"
+        )
+    text = {name: unquote(value or "") for name, value in parts.groupdict().items()}
+    return DatabaseUrl(
+        dialect,
+        text["database"],
+        text["ipv6"] or text["host"],
+        int(parts["port"]) if parts["port"] else None,
+        text["user"],
+        text["password"],
+        tuple(parse_qsl(parts["query"] or "")),
+    )

@@ -1,0 +1,1 @@
+"""Claims runs, executes them and commits what happened."""

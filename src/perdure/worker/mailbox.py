@@ -1,0 +1,70 @@
+"""What has happened to a run and is not yet in its journal, in the order in which it happened."""
+
+from collections import deque
+
+from perdure.model.journal import CancelRequested, Entry, decode_entries
+from perdure.model.records import Mail
+
+
+class Mailbox:
+    """Merges outcomes from this worker with the run's stored mail, by time."""
+
+    __slots__ = ("_cancel", "_messages", "_read", "cancel_at", "outcomes", "taken")
+
+    def __init__(self, taken: int) -> None:
+        self.outcomes: deque[Entry] = deque()
+        # How much of the stored mail has been handed out.
+        self.taken = taken
+        self.cancel_at: int | None = None
+        self._read = taken
+        self._cancel: Entry | None = None
+        self._messages: deque[tuple[Entry, int]] = deque()
+
+    def add(self, mail: Mail) -> bool:
+        """Whether any of it is new."""
+        if mail.sent <= self._read:
+            return False
+        pieces = []
+        for seq, body in mail.parts:
+            if seq >= self._read:
+                pieces.append(body)
+                if body.endswith(b"\n"):
+                    (message,) = decode_entries(b"".join(pieces))
+                    self._messages.append((message, seq + 1))
+                    pieces = []
+        self._read = mail.sent
+        if mail.cancel_at is not None and self.cancel_at is None:
+            self.cancel_at, self._cancel = mail.cancel_at, CancelRequested(mail.cancel_at)
+        self._catch_up()
+        return True
+
+    def peek(self) -> Entry | None:
+        first = self._messages[0][0] if self._messages else None
+        if self._cancel is not None and (first is None or self._cancel.at < first.at):
+            first = self._cancel
+        if self.outcomes and (first is None or self.outcomes[0].at < first.at):
+            return self.outcomes[0]
+        return first
+
+    def remove(self, entry: Entry) -> None:
+        """Hand out the entry that `peek` gave."""
+        if self.outcomes and entry is self.outcomes[0]:
+            self.outcomes.popleft()
+            return
+        if entry is self._cancel:
+            self._cancel = None
+        else:
+            self.taken = self._messages.popleft()[1]
+        self._catch_up()
+
+    def take_all(self) -> list[Entry]:
+        entries = []
+        while entry := self.peek():
+            self.remove(entry)
+            entries.append(entry)
+        return entries
+
+    def _catch_up(self) -> None:
+        # A cancel takes a number without a part, so numbers can be left over.
+        if self._cancel is None and not self._messages:
+            self.taken = self._read

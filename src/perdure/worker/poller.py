@@ -1,0 +1,163 @@
+"""A worker's dealings with the store between commits: joining, finding work and mail, reaping."""
+
+import logging
+import os
+import socket
+import time
+
+from perdure.model.errors import StoreError
+from perdure.model.records import MAX_STRIKES, Backlog, Offer, Peer
+from perdure.model.times import SECOND
+from perdure.worker.heartbeat import Heartbeat
+from perdure.worker.host import Host
+
+log = logging.getLogger("perdure")
+
+_MOST_PER_CLAIM = 256
+_PEER_CHECK_SECONDS = 0.4
+_AUDIT_SECONDS = 2.0
+# A suspect has this long to make progress or kill the worker before the next one joins it.
+_TRIAL_SECONDS = 5.0
+
+
+class Poller:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._store = host.link.store
+        self._heartbeat: Heartbeat | None = None
+        self._offer = Offer([], [])
+        self._offered = -1
+        self._started_at = host.now()
+        self._peer_check_at = self._audit_at = self._sweep_at = 0.0
+
+    async def join(self) -> None:
+        """Under a fresh id, so that nothing held by an earlier life counts as this one's."""
+        host = self._host
+        host.worker_id = f"{socket.gethostname():.60}-{os.getpid()}-{os.urandom(4).hex()}"
+        await self._register()
+        self._heartbeat = Heartbeat(self._store, host.worker_id, host.settings.lease)
+        host.accepting = not host.steps.paused
+
+    async def leave(self) -> None:
+        host = self._host
+        host.accepting = False
+        for run in list(host.runs.values()):
+            host.let_go(run)
+        if self._heartbeat is not None:
+            self._heartbeat.stop()
+            self._heartbeat = None
+        await self._store.retire(host.worker_id)
+
+    async def _register(self) -> None:
+        host, settings = self._host, self._host.settings
+        changes, definitions = host.registry.changes, list(host.registry)
+        self._offer = Offer(
+            [(d.name, d.version) for d in definitions if d.kind == "workflow"],
+            [d.name for d in definitions if d.kind == "activity"],
+            settings.queues,
+            settings.only,
+        )
+        lease, place = round(settings.lease * SECOND), (socket.gethostname(), os.getpid())
+        peer = Peer(host.worker_id, *place, self._started_at, lease, self._offer)
+        await self._store.register(peer, [definition.info for definition in definitions])
+        self._offered = changes
+
+    async def run(self) -> None:
+        while True:
+            try:
+                pause = await self._round()
+            except Exception as error:
+                trace = not isinstance(error, StoreError)
+                log.error("worker %s cannot poll: %s", self._host.worker_id, error, exc_info=trace)
+                pause = self._host.settings.poll_interval
+            await self._host.pace.sleep(min(pause, _PEER_CHECK_SECONDS + 0.1))
+
+    async def _round(self) -> float:
+        """Returns the seconds until there is more to do, as far as is known."""
+        host = self._host
+        await self._keep_house()
+        checking, host.awaiting_mail_check = host.awaiting_mail_check, []
+        try:
+            outlook = await self._store.poll(host.worker_id, self._offer)
+            for mail in outlook.mail:
+                if run := host.runs.get(mail.run_id):
+                    run.receive(mail)
+                    host.pace.news()
+            host.mail_checked_at = max(host.mail_checked_at, outlook.at)
+        finally:
+            for run in checking:
+                host.schedule(run)
+        if not host.accepting:
+            return float("inf")
+        due = [backlog for backlog in outlook.backlogs if backlog.due_at <= outlook.at]
+        if await self._claim(due):
+            host.pace.news()
+            if host.room > 0:
+                return 0
+        later = [backlog.due_at for backlog in outlook.backlogs if backlog.due_at > outlook.at]
+        return (min(later, default=float("inf")) - host.now()) / SECOND
+
+    async def _claim(self, due: list[Backlog]) -> int:
+        host, claimed = self._host, 0
+        due.sort(key=lambda backlog: (-backlog.lane.priority, backlog.due_at))
+        starved = False
+        for backlog in due:
+            if backlog.suspects and not self._may_try_a_suspect():
+                continue
+            limit = min(host.room, 1 if backlog.suspects else _MOST_PER_CLAIM)
+            claims = []
+            if limit > 0 and host.accepting:
+                host.reserved = limit
+                try:
+                    claims = await self._store.claim(
+                        host.worker_id, backlog.lane, limit, backlog.suspects, host.settings.only
+                    )
+                finally:
+                    host.reserved = 0
+            for claim in claims:
+                host.take(claim)
+            claimed += len(claims)
+            starved = starved or (len(claims) >= limit and not backlog.suspects)
+        host.starved = starved
+        if starved and host.room <= 0:
+            host.send_away(list(host.idle))
+        return claimed
+
+    def _may_try_a_suspect(self) -> bool:
+        """One at a time, so that a run which kills workers does not take others down with it."""
+        now = time.monotonic()
+        return all(
+            strikes < MAX_STRIKES - 1 and now > since + _TRIAL_SECONDS
+            for since, strikes in self._host.suspects.values()
+        )
+
+    async def _keep_house(self) -> None:
+        host, now = self._host, time.monotonic()
+        if self._heartbeat is not None and self._heartbeat.lost:
+            log.warning("worker %s lost its lease, and with it its runs", host.worker_id)
+            await self.leave()
+        if self._heartbeat is None:
+            await self.join()
+        elif self._offered != host.registry.changes:
+            await self._register()
+        if now >= self._peer_check_at:
+            self._peer_check_at = now + _PEER_CHECK_SECONDS
+            await self._reap(now)
+        if now >= self._audit_at:
+            self._audit_at = now + _AUDIT_SECONDS
+            # A claim whose answer never arrived leaves runs in this worker's name.
+            held = await self._store.held(host.worker_id)
+            if strays := {key: token for key, token in held.items() if key not in host.runs}:
+                await self._store.release(strays)
+
+    async def _reap(self, now: float) -> None:
+        host, peers = self._host, await self._store.peers()
+        steady = self._heartbeat is not None and self._heartbeat.steady
+        others = [peer for peer in peers if peer.worker_id != host.worker_id]
+        if len(others) == len(peers) and self._heartbeat is not None:
+            self._heartbeat.lost = True
+        dead = [p.worker_id for p in others if not p.alive and (steady or not p.seen_at)]
+        if dead or now >= self._sweep_at:
+            self._sweep_at = now + host.settings.lease
+            if freed := await self._store.reap(dead):
+                log.warning("%d unfinished runs of a dead worker are free to claim again", freed)

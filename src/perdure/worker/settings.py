@@ -1,0 +1,53 @@
+"""A worker's options, checked."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from perdure.model.errors import InvalidInput
+from perdure.model.limits import check_name
+from perdure.model.times import parse_duration, to_seconds
+
+MOST_WORKFLOWS = 1000
+MOST_ACTIVITIES = 1000
+MOST_THREADS = 64
+POLL_SECONDS = 0.25
+DRAIN_SECONDS = 10.0
+LEASE_SECONDS = 15.0
+
+
+@dataclass
+class Settings:
+    queues: list[str] | None
+    most_workflows: int
+    most_activities: int
+    most_threads: int
+    poll_interval: float
+    drain_timeout: float
+    lease: float
+    only: str | None = None
+
+
+def check_queues(queues: Iterable[str] | str | None) -> list[str] | None:
+    if queues is None:
+        return None
+    names = [check_name("a queue", q) for q in ([queues] if isinstance(queues, str) else queues)]
+    if not names:
+        raise InvalidInput("queues is empty; leave it out to serve every queue")
+    return names
+
+
+def check_cap(what: str, cap: int | None, default: int) -> int:
+    if cap is not None and (not isinstance(cap, int) or cap < 1):
+        raise InvalidInput(f"{what} must be 1 or more, not {cap!r}")
+    return cap or default
+
+
+def lease_seconds() -> float:
+    name = "PERDURE_LEASE_SECONDS"
+    if not (text := os.environ.get(name)):
+        return LEASE_SECONDS
+    try:
+        return to_seconds(name, parse_duration(text), allow_zero=False)
+    except InvalidInput:
+        raise InvalidInput(f"{name} must be a number of seconds above 0, not {text!r}") from None

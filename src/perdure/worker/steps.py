@@ -1,0 +1,168 @@
+"""Runs attempts at activities, within the worker's caps, and reports how each one ended."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any
+
+from msgspec import Raw
+
+from perdure.authoring.activity import Activity
+from perdure.authoring.attempt import ActivityContext, run_attempt, running_thread
+from perdure.authoring.calls import thaw
+from perdure.core.command import Command
+from perdure.core.execution import Execution
+from perdure.model import codec
+from perdure.model.errors import ActivityAborted, UnstorableValue
+from perdure.model.failure import Failure
+from perdure.model.journal import Completed, Entry, Failed, Retrying
+from perdure.model.masking import Metadata
+from perdure.model.times import SECOND
+
+log = logging.getLogger("perdure")
+
+
+class Attempt(ActivityContext):
+    __slots__ = ("command", "execution", "report", "stopped", "task")
+
+    def __init__(
+        self, execution: Execution, command: Command, report: Callable[["Attempt", Entry], None]
+    ) -> None:
+        super().__init__(command.name, execution.failed_attempts.get(command.step, 0) + 1)
+        self.execution = execution
+        self.command = command
+        self.report = report
+        self.stopped = False
+        self.task: asyncio.Task[Any] | None = None  # once it has begun
+
+    @property
+    def run_id(self) -> str:
+        return self.execution.run_id
+
+    @property
+    def idempotency_key(self) -> str:
+        return self.execution.key_of(self.command.step)
+
+    @property
+    def metadata(self) -> Metadata:
+        return Metadata(self.execution.metadata)
+
+    def stop(self) -> None:
+        """Its outcome, if it still has one, is not recorded."""
+        self.stopped = self.cancelled = True
+        if self.task is not None:
+            self.task.cancel()
+
+
+class Steps:
+    def __init__(
+        self, most: int, most_threads: int, now: Callable[[], int], dying: Callable[[], bool]
+    ) -> None:
+        self.paused = False
+        self.tasks: dict[Attempt, asyncio.Task[None]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._now = now
+        self._dying = dying
+        self._free = most
+        self._free_threads = most_threads
+        self._waiting: deque[Attempt] = deque()
+        self._waiting_for_thread: deque[Attempt] = deque()
+        # Threads that outlived their attempts, by idempotency key.
+        self._lingering: dict[str, asyncio.Future[Any]] = {}
+
+    def start(self, attempt: Attempt) -> None:
+        self._waiting.append(attempt)
+        self._start_waiting()
+
+    def _start_waiting(self) -> None:
+        while self._free and not self.paused:
+            if self._waiting_for_thread and self._free_threads:
+                attempt = self._waiting_for_thread.popleft()
+            elif self._waiting:
+                attempt = self._waiting.popleft()
+            else:
+                return
+            if attempt.stopped:
+                continue
+            if not attempt.command.detail[0].is_async:
+                if not self._free_threads:
+                    self._waiting_for_thread.append(attempt)
+                    continue
+                self._free_threads -= 1
+            self._free -= 1
+            self.tasks[attempt] = self._loop.create_task(self._run(attempt), context=Context())
+
+    async def _run(self, attempt: Attempt) -> None:
+        activity, frozen = attempt.command.detail
+        try:
+            if not attempt.stopped:
+                attempt.task = self.tasks[attempt]
+                outcome = await self._outcome(attempt, activity, frozen)
+                if outcome is not None and not attempt.stopped:
+                    attempt.report(attempt, outcome)
+        finally:
+            attempt.task = None
+            del self.tasks[attempt]
+            if not activity.is_async and (thread := running_thread(attempt)):
+                self._lingering[attempt.idempotency_key] = thread
+                thread.add_done_callback(lambda _: self._thread_ended(attempt))
+            else:
+                self._give_back(activity.is_async)
+
+    def _thread_ended(self, attempt: Attempt) -> None:
+        self._lingering.pop(attempt.idempotency_key, None)
+        self._give_back(False)
+
+    def _give_back(self, is_async: bool) -> None:
+        self._free += 1
+        self._free_threads += not is_async
+        if self._waiting or self._waiting_for_thread:
+            self._start_waiting()
+
+    async def _outcome(
+        self, attempt: Attempt, activity: Activity[..., Any], frozen: Any
+    ) -> Entry | None:
+        step = attempt.command.step
+        error: BaseException
+        try:
+            if self._lingering and (thread := self._lingering.get(attempt.idempotency_key)):
+                await asyncio.shield(thread)
+            args, kwargs = thaw(frozen, activity.signature.argument_hint)
+            value = await run_attempt(
+                attempt, activity.target, activity.is_async, args, kwargs, activity.timeout
+            )
+            try:
+                return Completed(self._now(), step, Raw(codec.dump(value)))
+            except Exception as cause:
+                raise UnstorableValue(f"the result of {attempt.name}: {cause}") from None
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except Exception as caught:
+            error = caught
+        except BaseException as caught:
+            error = ActivityAborted(f"activity {attempt.name!r} raised {caught!r}")
+            error.__cause__ = caught
+        # A host loop that shuts down cancels every task, which is no failure of the step.
+        if attempt.stopped or self._dying():
+            return None
+        return await self._failure(attempt, activity, error)
+
+    async def _failure(
+        self, attempt: Attempt, activity: Activity[..., Any], error: BaseException
+    ) -> Entry:
+        step, failure = attempt.command.step, Failure.of(error)
+        delay = activity.retry_policy.delay_after(error, attempt.command.failures + 1)
+        if delay is None:
+            return Failed(self._now(), step, failure)
+        log.info(
+            "run %s: attempt %d of %s failed, retrying in %.3gs: %s",
+            *(attempt.run_id, attempt.attempt, attempt.name, delay),
+            attempt.execution.metadata.scrub(failure.summary),
+        )
+        if thread := running_thread(attempt):
+            # The run stays here until then, so that no other worker starts the retry beside it.
+            await asyncio.shield(thread)
+        now = self._now()
+        return Retrying(now, step, failure, now + round(delay * SECOND))

@@ -1,0 +1,214 @@
+"""`Worker`: serves workflows and activities until it is stopped."""
+
+import asyncio
+import logging
+import signal
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, Self
+
+from perdure.authoring.definition import definition_of
+from perdure.authoring.registry import Registry, registry
+from perdure.model.errors import InvalidInput, PerdureError, StoreError
+from perdure.model.times import Duration, to_seconds
+from perdure.store.link import Link
+from perdure.store.url import parse_url
+from perdure.worker import settings
+from perdure.worker.host import Host
+from perdure.worker.poller import Poller
+
+log = logging.getLogger("perdure")
+
+_LAST_WRITES_SECONDS = 5.0
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Worker:
+    """Serves everything that was imported, or only what `register` names.
+
+    `run()` blocks until SIGINT or SIGTERM. `async with Worker(...)` embeds it in an application,
+    whose event loop, signal handlers and garbage collector it leaves alone.
+    """
+
+    def __init__(
+        self,
+        database_url: str | None = None,
+        *,
+        queues: Iterable[str] | None = None,
+        max_concurrent_workflows: int | None = None,
+        max_concurrent_activities: int | None = None,
+        poll_interval: Duration = settings.POLL_SECONDS,
+        drain_timeout: Duration = settings.DRAIN_SECONDS,
+    ) -> None:
+        self._url = parse_url(database_url)
+        cap, most = settings.check_cap, max_concurrent_activities
+        self._settings = settings.Settings(
+            settings.check_queues(queues),
+            cap("max_concurrent_workflows", max_concurrent_workflows, settings.MOST_WORKFLOWS),
+            cap("max_concurrent_activities", most, settings.MOST_ACTIVITIES),
+            cap("max_concurrent_activities", most, settings.MOST_THREADS),
+            to_seconds("poll_interval", poll_interval, allow_zero=False),
+            to_seconds("drain_timeout", drain_timeout),
+            settings.lease_seconds(),
+        )
+        self._registry = registry
+        self._host: Host | None = None
+        self._serving: asyncio.Task[None] | None = None
+        self._stop: asyncio.Future[None] | None = None
+        self._hurry: asyncio.Future[None] | None = None
+
+    @property
+    def worker_id(self) -> str | None:
+        """Its id in the store, while it is running."""
+        return self._host.worker_id if self._host else None
+
+    def register(self, workflows: Iterable[object] = (), activities: Iterable[object] = ()) -> Self:
+        """Serve these, and from now on nothing that was merely imported."""
+        if self._registry is registry:
+            if self._serving is not None:
+                raise PerdureError("call register() before the worker starts")
+            self._registry = Registry()
+        for kind, targets in ("workflow", workflows), ("activity", activities):
+            for definition in map(definition_of, targets):
+                if definition.kind != kind:
+                    raise InvalidInput(f"{definition!r} is listed as a {kind}")
+                self._registry.add(definition)
+        return self
+
+    def serve_only(self, run_id: str) -> Self:
+        """Take this one run and its descendants, and leave all others to other workers."""
+        self._settings.only = run_id
+        return self
+
+    async def start(self) -> None:
+        """Returns once the worker is registered and serving in the background."""
+        if self._serving is not None:
+            raise PerdureError("the worker is already running")
+        loop = asyncio.get_running_loop()
+        self._stop, self._hurry, started = (loop.create_future() for _ in range(3))
+        serving = self._serving = loop.create_task(self._serve(started), context=Context())
+        try:
+            await asyncio.wait([serving, started], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            serving.cancel()
+            raise
+        if serving.done():
+            serving.result()
+
+    async def stop(self) -> None:
+        """Start nothing new, give running steps `drain_timeout` to end, and hand all runs on."""
+        if serving := self._serving:
+            _set(self._stop)
+            try:
+                await asyncio.shield(serving)
+            except asyncio.CancelledError:
+                _set(self._hurry)
+                raise
+
+    async def serve(self) -> None:
+        """Serve until `stop()`, SIGINT or SIGTERM. A second signal cuts the drain short."""
+        loop = asyncio.get_running_loop()
+        await self.start()
+
+        def on_signal(*_: object) -> None:
+            stopping = self._stop is not None and self._stop.done()
+            loop.call_soon_threadsafe(_set, self._hurry if stopping else self._stop)
+
+        is_main = threading.current_thread() is threading.main_thread()
+        previous = {number: signal.signal(number, on_signal) for number in _SIGNALS if is_main}
+        try:
+            if self._serving is not None:
+                await asyncio.shield(self._serving)
+        finally:
+            try:
+                await self.stop()
+            finally:
+                for number, handler in previous.items():
+                    signal.signal(number, handler)
+
+    def run(self) -> None:
+        """`serve()` on an event loop of its own."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            raise PerdureError("Worker.run() blocks; in async code use `await worker.serve()`")
+        asyncio.run(self.serve())
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+    async def _serve(self, started: asyncio.Future[None]) -> None:
+        try:
+            link = await Link.open(self._url)
+            try:
+                await self._serve_on(link, started)
+            finally:
+                await link.close()
+        finally:
+            self._host = self._serving = None
+
+    async def _serve_on(self, link: Link, started: asyncio.Future[None]) -> None:
+        task = asyncio.current_task()
+        assert task is not None and self._stop is not None
+        host = self._host = Host(
+            link, self._registry, self._settings, lambda: task.cancelling() > 0
+        )
+        poller, polling = Poller(host), None
+        try:
+            await poller.join()
+            link.workers.append(host)
+            polling = asyncio.create_task(poller.run())
+            log.info("worker %s is serving %s", host.worker_id, link.url)
+            started.set_result(None)
+            await asyncio.shield(self._stop)
+            await self._drain(host)
+        finally:
+            host.accepting, host.steps.paused = False, True
+            if polling is not None:
+                link.workers.remove(host)
+                polling.cancel()
+                await asyncio.wait([polling])
+            try:
+                async with asyncio.timeout(_LAST_WRITES_SECONDS):
+                    await poller.leave()
+            except (TimeoutError, StoreError) as error:
+                log.warning("worker %s left without signing off: %r", host.worker_id, error)
+            finally:
+                host.watchdog.close()
+                link.wake_workers()
+
+    async def _drain(self, host: Host) -> None:
+        host.accepting, host.steps.paused = False, True
+        if running := len(host.steps.tasks):
+            log.info("worker %s is stopping; waiting for %d running steps", host.worker_id, running)
+        await self._empty(host, self._settings.drain_timeout, self._hurry)
+        for run in host.runs.values():
+            run.stop_attempts()
+        # Cancelled steps get a moment for their own clean-up before another worker repeats them.
+        if tasks := list(host.steps.tasks.values()):
+            await asyncio.wait(tasks, timeout=1)
+        await self._empty(host, _LAST_WRITES_SECONDS, None)
+
+    @staticmethod
+    async def _empty(host: Host, patience: float, hurry: asyncio.Future[None] | None) -> None:
+        if host.runs:
+            host.emptied.clear()
+            host.send_away(list(host.runs.values()))
+            emptied = asyncio.create_task(host.emptied.wait())
+            ends: list[asyncio.Future[Any]] = [emptied] if hurry is None else [emptied, hurry]
+            await asyncio.wait(ends, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+            emptied.cancel()
+
+
+def _set(future: asyncio.Future[None] | None) -> None:
+    if future is not None:
+        with suppress(asyncio.InvalidStateError):
+            future.set_result(None)
