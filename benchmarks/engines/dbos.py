@@ -1,0 +1,171 @@
+"""DBOS at its fastest: the API, the thread counts and the polling that suit each workload."""
+
+import asyncio
+import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from statistics import median
+
+import sqlalchemy
+import uvloop
+from dbos import DBOS, DBOSClient
+
+from benchmarks.measuring import (
+    DURABLE,
+    READY,
+    STEPS,
+    WARM_UP_RUNS,
+    Stopwatch,
+    expect,
+    expect_chains,
+    kind_of,
+    worker_process,
+)
+
+# More threads than these only contend for the interpreter and for SQLite's write lock.
+THREADS = {"sqlite": 1, "postgresql": 3}
+FANOUT_THREADS = 2
+POLL_SECONDS = 0.01
+QUEUED = {"workflow_name": "in_sequence", "queue_name": "benchmark"}
+
+
+@DBOS.step()
+def add_one(x):
+    return x + 1
+
+
+@DBOS.step()
+async def add_one_async(x):
+    return x + 1
+
+
+@DBOS.workflow()
+def in_sequence(x, steps=STEPS):
+    for _ in range(steps):
+        x = add_one(x)
+    return x
+
+
+@DBOS.workflow()
+async def at_once(steps):
+    return await asyncio.gather(*map(add_one_async, range(steps)))
+
+
+@sqlalchemy.event.listens_for(sqlalchemy.Pool, "connect")
+def use_wal(connection, _):
+    if isinstance(connection, sqlite3.Connection):
+        connection.execute("PRAGMA journal_mode=WAL")
+        connection.execute("PRAGMA synchronous=FULL")
+        connection.execute("PRAGMA fullfsync=ON")
+
+
+def check_durability(dbos, url):
+    with dbos._sys_db.engine.connect() as connection:
+        for sql, wanted in DURABLE[kind_of(url)].items():
+            expect(sql, str(connection.exec_driver_sql(sql).scalar()), wanted)
+
+
+@contextmanager
+def launched(url, threads=8):
+    dbos = DBOS(
+        config={
+            "name": "benchmark",
+            "system_database_url": url,
+            "log_level": "ERROR",
+            "enable_otlp": False,
+            "max_executor_threads": threads,
+            "sys_db_pool_size": 8,
+            "db_engine_kwargs": {"pool_pre_ping": False},
+        }
+    )
+    DBOS.launch()
+    try:
+        check_durability(dbos, url)
+        for x in range(WARM_UP_RUNS):
+            in_sequence(x)
+        yield
+    finally:
+        DBOS.destroy()
+
+
+@contextmanager
+def connected(url):
+    client = DBOSClient(system_database_url=url)
+    try:
+        check_durability(client, url)
+        yield client
+    finally:
+        client.destroy()
+
+
+def for_each(url, call, items):
+    with ThreadPoolExecutor(THREADS[kind_of(url)]) as pool:
+        return list(pool.map(call, items))
+
+
+def throughput(url, size):
+    with launched(url), Stopwatch() as watch:
+        results = for_each(url, in_sequence, range(size))
+    expect_chains(results, size)
+    return size / watch.seconds
+
+
+def latency(url, size):
+    results, seconds = [], []
+    with launched(url):
+        for x in range(size):
+            with Stopwatch() as watch:
+                results.append(in_sequence(x))
+            seconds.append(watch.seconds)
+    expect_chains(results, size)
+    return median(seconds) * 1000
+
+
+def chain(url, size):
+    with launched(url), Stopwatch() as watch:
+        result = in_sequence(0, size)
+    expect("the result", result, size)
+    return size / watch.seconds
+
+
+def fanout(url, size):
+    async def timed():
+        with Stopwatch() as watch:
+            result = await at_once(size)
+        expect("the result", result, [x + 1 for x in range(size)])
+        return size / watch.seconds
+
+    with launched(url, FANOUT_THREADS):
+        # Not `uvloop.run`, which would shut down the executor that DBOS lends to the loop.
+        return uvloop.new_event_loop().run_until_complete(timed())
+
+
+def enqueue(url, size):
+    with launched(url):
+        pass  # which creates the tables
+    with connected(url) as client:
+        with Stopwatch() as watch:
+            for_each(url, lambda x: client.enqueue(QUEUED, x), range(size))
+        expect("the number of queued runs", len(client.list_workflows(status="ENQUEUED")), size)
+    return size / watch.seconds
+
+
+def queued(url, size):
+    def run_all(count):
+        handles = for_each(url, lambda x: client.enqueue(QUEUED, x), range(count))
+        return [handle.get_result(polling_interval_sec=POLL_SECONDS) for handle in handles]
+
+    with worker_process("dbos", url), connected(url) as client:
+        run_all(WARM_UP_RUNS)
+        with Stopwatch() as watch:
+            results = run_all(size)
+    expect_chains(results, size)
+    return size / watch.seconds
+
+
+def serve(url):
+    with launched(url, THREADS[kind_of(url)]):
+        DBOS.register_queue(QUEUED["queue_name"], polling_interval_sec=POLL_SECONDS)
+        print(READY, flush=True)
+        threading.Event().wait()
