@@ -29,7 +29,10 @@ _ADVICE = {
     "time.sleep": "blocks the worker; use await asyncio.sleep(...)",
     **dict.fromkeys(["uuid.uuid1", "uuid.uuid4", "uuid.uuid6", "uuid.uuid7"], _UUID),
     **dict.fromkeys(["random", "secrets", "os.urandom", "posix.urandom", "numpy.random"], _RANDOM),
-    "random.Random": "",
+    **dict.fromkeys(["random.Random", "secrets.compare_digest", "glob.escape"], ""),
+    **dict.fromkeys(
+        ["httpx.URL", "httpx.Timeout", "requests.utils", "subprocess.list2cmdline"], ""
+    ),
     **dict.fromkeys(["builtins.open", "builtins.input", "asyncio.to_thread"], _IO),
     **dict.fromkeys(["os.system", "os.listdir", "os.scandir", "os.walk", "os.remove"], _IO),
     **dict.fromkeys(["requests", "httpx", "aiohttp", "subprocess", "shutil", "glob"], _IO),
@@ -53,19 +56,20 @@ def warn_about(target: Any, name: str) -> None:
 
 def findings(target: Any) -> list[Finding]:
     """In a workflow function or class, and in the plain functions of its file that it calls."""
-    members = vars(target).values() if isinstance(target, type) else [target]
+    is_class = isinstance(target, type)
+    members = [m for _, m in inspect.getmembers_static(target)] if is_class else [target]
     todo = [f for f in map(_plain_function, members) if f is not None]
     found = set()
     for function in todo:  # grows as helpers turn up
         file = function.__code__.co_filename
         names = {**vars(inspect.getmodule(len)), **function.__globals__, **_closure(function)}
-        for node in _body(function):
+        body = list(_body(function))
+        names |= _assigned(body)
+        for node in body:
             if isinstance(node, ast.For | ast.ListComp | ast.GeneratorExp):
                 loops = [node] if isinstance(node, ast.For) else node.generators
                 if any(_is_set(loop.iter) for loop in loops) and _awaits(node):
                     found.add(Finding(file, node.lineno, f"a loop over a set {_SET_ORDER}"))
-            elif isinstance(node, ast.Import | ast.ImportFrom):
-                names |= _imported(node)
             elif isinstance(node, ast.Call):
                 if advice := _advice(node.func, names):
                     found.add(Finding(file, node.lineno, f"{ast.unparse(node.func)}() {advice}"))
@@ -77,14 +81,16 @@ def findings(target: Any) -> list[Finding]:
 
 
 def _plain_function(member: Any) -> FunctionType | None:
-    function = inspect.unwrap(member) if type(member) is FunctionType else None
+    is_function = type(member) in (FunctionType, staticmethod, classmethod)
+    function = inspect.unwrap(member) if is_function else None
     return function if type(function) is FunctionType else None
 
 
 def _closure(function: FunctionType) -> dict[str, Any]:
     """Its enclosing variables; its own are None, since they hide globals of the same name."""
-    names: dict[str, Any] = dict.fromkeys(function.__code__.co_varnames)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+    code = function.__code__
+    names: dict[str, Any] = dict.fromkeys(code.co_varnames + code.co_cellvars)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # not assigned yet
             names[name] = cell.cell_contents
     return names
@@ -114,6 +120,19 @@ class _Named(str):
     """Stands for something imported inside the function, which is not imported from here."""
 
 
+def _assigned(body: list[ast.AST]) -> dict[str, _Named | None]:
+    """The names that a body binds, also in its comprehensions and inner functions."""
+    names: dict[str, _Named | None] = {}
+    for node in body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names |= _imported(node)
+        elif isinstance(node, ast.arg):
+            names[node.arg] = None
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names[node.id] = None
+    return names
+
+
 def _imported(node: ast.Import | ast.ImportFrom) -> dict[str, _Named]:
     if isinstance(node, ast.ImportFrom):
         return {a.asname or a.name: _Named(f"{node.module}.{a.name}") for a in node.names}
@@ -132,7 +151,12 @@ def _advice(called: ast.expr, names: dict[str, Any]) -> str:
         return _IO if is_path and _PATH_IO.intersection(attributes) else ""
     if not isinstance(called, ast.Name):
         return ""
-    name = ".".join([_full_name(names.get(called.id), called.id), *attributes])
+    value = member = names.get(called.id)
+    for attribute in attributes:
+        member = inspect.getattr_static(member, attribute, None)
+    if isinstance(member, type) and issubclass(member, BaseException):
+        return ""
+    name = ".".join([_full_name(value, called.id), *attributes])
     while name and name not in _ADVICE:
         name = name.rpartition(".")[0]
     return _ADVICE.get(name, "")
@@ -146,8 +170,6 @@ def _full_name(value: Any, spelled: str) -> str:
     if value is open:
         return "builtins.open"
     if not (isinstance(value, type) or inspect.isroutine(value)):
-        return ""
-    if isinstance(value, type) and issubclass(value, BaseException):
         return ""
     module = value.__module__ or type(getattr(value, "__self__", None)).__module__
     return f"{module}.{getattr(value, '__name__', spelled)}"

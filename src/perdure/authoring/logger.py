@@ -23,8 +23,12 @@ class RunLogger(logging.LoggerAdapter[logging.Logger]):
             return
         run = self._execution
         if run.metadata:
-            text = logging.LogRecord("", level, "", 0, msg, args, None).getMessage()
+            try:
+                text = logging.LogRecord("", level, "", 0, msg, args, None).getMessage()
+            except Exception:  # raising here would send the live run down a path that replay skips
+                text = f"{msg} (its arguments do not fit)"
             if wanted := kwargs.pop("exc_info", None):
+                wanted = wanted[1] if isinstance(wanted, tuple) else wanted
                 error = wanted if isinstance(wanted, BaseException) else sys.exception()
                 text += "\n" + "".join(traceback.format_exception(error)).rstrip()
             msg, args = run.metadata.scrub(text), ()

@@ -2,17 +2,15 @@
 
 import inspect
 import sys
-import typing
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any
 
 from perdure.model import codec
 from perdure.model.classes import is_default
 from perdure.model.errors import InvalidInput, did_you_mean
-from perdure.model.typed import fit, json_schema
+from perdure.model.typed import fit, json_schema, resolve, signature_of
 
 _P = inspect.Parameter
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -22,7 +20,7 @@ class Signature:
     """The parameters that callers fill: all but the first `skip`, such as `self` and `ctx`."""
 
     def __init__(self, function: Callable[..., Any], name: str, skip: int = 0) -> None:
-        whole = inspect.signature(function)
+        whole = signature_of(function)
         self.name = name
         self._function = inspect.unwrap(function)
         self._signature = whole.replace(parameters=list(whole.parameters.values())[skip:])
@@ -39,17 +37,10 @@ class Signature:
 
     @cached_property
     def hints(self) -> dict[str, Any]:
-        """Resolved on first use, one by one: a name that only type checkers import is `Any`."""
+        """Resolved on first use, when the classes further down the file exist."""
         written = {p.name: p.annotation for p in self._signature.parameters.values()}
         written["return"] = self._signature.return_annotation
-        names = getattr(self._function, "__globals__", {})
-        hints: dict[str, Any] = dict.fromkeys(written, Any)
-        for name, annotation in written.items():
-            if annotation is not _P.empty:
-                with suppress(NameError, AttributeError, TypeError):
-                    holder = SimpleNamespace(__annotations__={name: annotation})
-                    hints |= typing.get_type_hints(holder, names, self._locals, include_extras=True)
-        return hints
+        return resolve(written, getattr(self._function, "__globals__", {}), self._locals)
 
     @cached_property
     def argument_hint(self) -> Any:

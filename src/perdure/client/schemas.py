@@ -7,7 +7,7 @@ from typing import Any
 from uuid import UUID
 
 import msgspec
-from jsonschema import Draft202012Validator, FormatChecker
+from jsonschema import Draft202012Validator, FormatChecker, validators
 from jsonschema.exceptions import best_match
 from referencing import Registry
 from referencing.exceptions import Unresolvable
@@ -35,11 +35,23 @@ for _name, _cls in _FORMATS.items():
     _formats.checks(_name, msgspec.ValidationError)(partial(_parses_as, _cls))
 
 
+def _check_type(validator: Any, types: Any, value: Any, schema: dict[str, Any]) -> Any:
+    """As the worker will judge it: 12.5 is a decimal, and 2.0 is no integer."""
+    if schema.get("format") == "decimal":
+        types = ["string", "number"]
+    return Draft202012Validator.VALIDATORS["type"](validator, types, value, schema)
+
+
+_types = Draft202012Validator.TYPE_CHECKER.redefine("integer", lambda _, value: type(value) is int)
+_extend: Any = validators.extend
+_Validator = _extend(Draft202012Validator, {"type": _check_type}, type_checker=_types)
+
+
 def check_against_schema(name: str, data: dict[str, Any], schema: dict[str, Any]) -> None:
     known = None if schema["additionalProperties"] else schema["properties"]
     check_keys(name, data, known, schema["required"])
     # An empty registry, so that a stored schema cannot make us fetch anything.
-    validator = Draft202012Validator(schema, registry=Registry(), format_checker=_formats)
+    validator = _Validator(schema, registry=Registry(), format_checker=_formats)
     try:
         first = next(validator.iter_errors(codec.to_json(data, reveal=True)), None)
     except Unresolvable:

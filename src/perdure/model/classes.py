@@ -35,17 +35,16 @@ def class_name(cls: type) -> str:
 
 
 def find_class(name: str, hint: Any = Any) -> type | None:
-    """The class of that name, preferring those that `hint` mentions, wherever they live now."""
+    """The class of that name or, if it has moved, its namesake that `hint` mentions."""
     module, _, qualname = name.partition(":")
-    if hint is not Any:
-        mentioned = classes_in(hint)
-        if cls := mentioned.get(name) or mentioned.get(qualname):
-            return cls
+    mentioned = {} if hint is Any else classes_in(hint)
+    if cls := mentioned.get(name):
+        return cls
     found: Any = sys.modules.get("__main__" if module == _script_name() else module)
     for part in qualname.split("."):
         # Not getattr: a module's own __getattr__ may import.
         found = getattr(found, "__dict__", {}).get(part)
-    return found if isinstance(found, type) else _named_here.get(name)
+    return found if isinstance(found, type) else _named_here.get(name) or mentioned.get(qualname)
 
 
 def find_exception(name: str) -> type[BaseException] | None:
@@ -126,26 +125,35 @@ def build_record(cls: Any, values: dict[str, Any], extra: dict[str, Any]) -> Any
     if is_pydantic(cls):
         if missing := [n for n, d in fields.items() if d is NO_DEFAULT and n not in values]:
             raise TypeError(f"missing field {missing[0]!r}")
-        model = cls.model_construct(set(extra["set"]), **values)
+        model = cls.model_construct(_fields_set=set(extra.get("set", values)), **values)
+        vars(model).update(values)  # as they were before `model_post_init` ran again
         if model.__pydantic_extra__ is not None:
             model.__pydantic_extra__.update(extra.get("extra", {}))
         if model.__pydantic_private__ is not None:
             model.__pydantic_private__.update(extra.get("private", {}))
         return model
-    if not dataclasses.is_dataclass(cls):
-        return cls(**values)
+    if issubclass(cls, msgspec.Struct):
+        struct = cls(**values)
+        for name, value in values.items():  # as they were before `__post_init__` ran again
+            msgspec.structs.force_setattr(struct, name, value)
+        return struct
+    if issubclass(cls, tuple):
+        named = next(base for base in cls.__mro__ if "_fields" in vars(base))
+        return tuple.__new__(cls, named(**values))
     instance: Any = object.__new__(typing.cast(type, cls))
     for field in dataclasses.fields(cls):
-        if field.name not in values:
-            values[field.name] = _default_of(field)()
+        if field.name not in values and (make := _default_of(field)):
+            values[field.name] = make()
     for name, value in (extra | values).items():
         object.__setattr__(instance, name, value)
     return instance
 
 
-def _default_of(field: dataclasses.Field[Any]) -> Callable[[], Any]:
+def _default_of(field: dataclasses.Field[Any]) -> Callable[[], Any] | None:
     if field.default_factory is not dataclasses.MISSING:
         return field.default_factory
-    if field.default is dataclasses.MISSING:
+    if field.default is not dataclasses.MISSING:
+        return lambda: field.default
+    if field.init:
         raise TypeError(f"missing field {field.name!r}")
-    return lambda: field.default
+    return None  # it may never have been set

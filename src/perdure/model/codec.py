@@ -1,16 +1,15 @@
 """Values to stored JSON and back, with their exact types."""
 
-from collections.abc import Callable
 from datetime import timedelta
 from hashlib import sha256
 from typing import Any
 
 import msgspec
 
-from perdure.model.errors import InvalidInput, UnreadableValue, UnstorableValue
+from perdure.model.errors import InvalidInput, UnreadableValue
 from perdure.model.limits import MAX_PAYLOAD_BYTES
 from perdure.model.masking import MASK
-from perdure.model.packing import MAPPINGS, Packer, encode_sorted, too_large
+from perdure.model.packing import MAPPINGS, Packer, encode_sorted, encoded, too_large
 from perdure.model.typed import fit
 from perdure.model.unpacking import Unpacker
 
@@ -21,18 +20,8 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 
 
-def _encoded(encode: Callable[[Any], bytes], packed: Any) -> bytes:
-    try:
-        data = encode(packed)
-    except ValueError as error:  # a lone surrogate, or an integer of thousands of digits
-        raise UnstorableValue(f"the value cannot be stored: {error}") from None
-    if len(data) > MAX_PAYLOAD_BYTES:
-        raise too_large()
-    return data
-
-
 def dump(value: Any) -> bytes:
-    return _encoded(_encode, value if type(value) in SIMPLE else Packer().pack(value))
+    return encoded(_encode, value if type(value) in SIMPLE else Packer().pack(value))
 
 
 def load(data: bytes | msgspec.Raw, hint: Any = Any, *, strict: bool = True) -> Any:
@@ -62,7 +51,7 @@ def canonical(value: Any, *, untagged: bool = False) -> bytes:
 
     `untagged` promises that the value is JSON as it is, which saves a walk.
     """
-    return _encoded(encode_sorted, value if untagged else Packer(identity=True).pack(value))
+    return encoded(encode_sorted, value if untagged else Packer(identity=True).pack(value))
 
 
 def has_tags(data: bytes) -> bool:

@@ -2,8 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import quote, quote_plus
+from uuid import UUID
 
 import msgspec
+
+from perdure.model.classes import record_fields
+from perdure.model.scalars import is_secret
 
 MASK = "***"
 # Hiding shorter values inside other text would garble it: "eu", "prod", "1".
@@ -26,14 +31,24 @@ class Metadata(dict[str, Any]):
         return text
 
 
-def _spellings(value: object) -> Iterator[str]:
+def _spellings(value: Any) -> Iterator[str]:
+    cls: Any = type(value)
     if isinstance(value, str):
         # The token of "Bearer <token>" is often passed on alone.
         for secret in (value, value.rpartition(" ")[2]):
             if len(secret) >= _SHORTEST_SECRET:
                 yield from (secret, repr(secret)[1:-1], msgspec.json.encode(secret).decode()[1:-1])
+                yield from (quote(secret), quote_plus(secret))
+    elif isinstance(value, bytes | bytearray):
+        yield from _spellings([value.decode(errors="ignore"), repr(bytes(value))[2:-1]])
+    elif isinstance(value, int | UUID):
+        yield from _spellings(str(value))
     elif isinstance(value, Mapping):
         yield from _spellings(list(value.values()))
     elif isinstance(value, list | tuple | set | frozenset):
         for item in value:
             yield from _spellings(item)
+    elif is_secret(cls):
+        yield from _spellings(value.get_secret_value())
+    elif fields := record_fields(cls):
+        yield from _spellings([getattr(value, name, None) for name in fields])

@@ -1,9 +1,10 @@
 """Python values to JSON-ready ones. What JSON lacks becomes `{"$": tag, "v": ...}`."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
+from functools import partial
 from math import isfinite
 from typing import Any
 
@@ -36,15 +37,29 @@ def too_large() -> UnstorableValue:
     )
 
 
+def encoded(encode: Callable[[Any], bytes], packed: Any) -> bytes:
+    try:
+        data = encode(packed)
+    except ValueError as error:  # a lone surrogate, or an integer of thousands of digits
+        raise UnstorableValue(f"the value cannot be stored: {error}") from None
+    if len(data) > MAX_PAYLOAD_BYTES:
+        raise too_large()
+    return data
+
+
+_order = partial(encoded, encode_sorted)
+
+
 class Packer:
     """Packs one value. As an `identity`, it leaves out what a harmless refactoring changes."""
 
-    __slots__ = ("_identity", "_room")
+    __slots__ = ("_identity", "_open", "_room")
 
     def __init__(self, identity: bool = False) -> None:
         self._identity = identity
         # Counted on the way, so that a value which repeats its parts is refused before it unfolds.
         self._room = MAX_PAYLOAD_BYTES
+        self._open: tuple[int, ...] = ()  # the ids of the instances around the one being packed
 
     def pack(self, value: Any, depth: int = 0) -> Any:
         cls = type(value)
@@ -65,11 +80,20 @@ class Packer:
         if cls in COLLECTIONS:
             items = self._items(value, depth)
             if cls is set or cls is frozenset:
-                items.sort(key=encode_sorted)
+                items.sort(key=_order)
+            elif cls is deque and value.maxlen is not None:
+                return {"$": "deque", "v": items, "maxlen": value.maxlen}
             return {"$": COLLECTIONS[cls], "v": items}
         if scalar := SCALARS.get(cls):
             return {"$": scalar.tag, "v": self.pack(scalar.write(value))}
-        return self._instance(cls, value, depth)
+        around = self._open
+        if id(value) in around:
+            raise UnstorableValue(f"a value of type {cls.__qualname__} contains itself")
+        self._open = (*around, id(value))
+        try:
+            return self._instance(cls, value, depth)
+        finally:
+            self._open = around
 
     def _spend(self, size: int) -> None:
         self._room -= size
@@ -90,7 +114,7 @@ class Packer:
             return packed
         pairs = [self._items(pair, depth) for pair in value.items()]
         if self._identity and tag != "ordered":
-            pairs.sort(key=encode_sorted)
+            pairs.sort(key=_order)
         return {"$": tag, "v": pairs}
 
     def _name(self, cls: type) -> str:
@@ -146,9 +170,9 @@ class Packer:
         kept = {}
         for name, value in attributes:
             room = self._room
-            with suppress(UnstorableValue, UnicodeError, ValueError):
+            with suppress(UnstorableValue):
                 packed = self.pack(value, depth)
-                if len(encode_sorted(packed)) < room // 2:
+                if len(encoded(encode_sorted, packed)) < room // 2:
                     kept[name] = packed
                     continue
             self._room = room

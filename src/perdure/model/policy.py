@@ -39,7 +39,7 @@ class RetryPolicy:
 
     def delay_after(self, error: BaseException, failures: int) -> float | None:
         """Seconds to wait after the `failures`-th failure, or None if that was the last try."""
-        if failures > self.max_retries or isinstance(error, _NEVER_RETRIED + self.no_retry):
+        if failures > self.max_retries or self._is_final(error):
             return None
         first, most = (to_seconds("delay", d) for d in (self.initial_delay, self.max_delay))
         try:
@@ -50,6 +50,12 @@ class RetryPolicy:
             spread = delay * self.jitter_factor
             return _jitter.uniform(delay - spread, min(delay + spread, most))
         return delay
+
+    def _is_final(self, error: BaseException) -> bool:
+        # A TaskGroup wraps its errors, and a retry would repeat every one of them.
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        is_listed = isinstance(error, _NEVER_RETRIED + self.no_retry)
+        return is_listed or any(map(self._is_final, members))
 
 
 NO_RETRIES = RetryPolicy(max_retries=0)

@@ -1,20 +1,37 @@
 """Checks values from outside against annotations, and describes annotations as JSON Schema."""
 
+import inspect
+import sys
 import typing
 from collections import abc
+from contextlib import suppress
+from functools import partial
 from pathlib import PurePath
-from types import UnionType
+from types import SimpleNamespace, UnionType
 from typing import Any
 
 import msgspec
 
-from perdure.model.classes import is_pydantic
+from perdure.model.classes import is_pydantic, record_fields
 from perdure.model.errors import InvalidInput
 from perdure.model.scalars import is_secret, is_textual
 
 _UNIONS = (typing.Union, UnionType)
-_SEQUENCES = (list, abc.Sequence, abc.Collection, abc.Iterable)
-_MAPPINGS = (dict, abc.Mapping)
+_COLLECTIONS: dict[Any, Any] = {
+    **dict.fromkeys([list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable], list),
+    **{cls: cls for cls in (tuple, set, frozenset)},
+}
+_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
+
+# From 3.14 on, an annotation may name what is not defined yet, or only for type checkers.
+if sys.version_info >= (3, 14):
+    from annotationlib import Format, get_annotations
+
+    signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+    _annotations = partial(get_annotations, format=Format.FORWARDREF)
+else:
+    signature_of = inspect.signature
+    _annotations = inspect.get_annotations
 
 
 def fit(value: Any, hint: Any, path: str) -> Any:
@@ -23,13 +40,13 @@ def fit(value: Any, hint: Any, path: str) -> Any:
         return value
     try:
         return msgspec.convert(value, hint, str_keys=True, dec_hook=_convert_custom)
-    except (msgspec.ValidationError, TypeError, NameError) as error:
+    except msgspec.ValidationError as error:
         if (fitted := _fit_parts(value, hint, path)) is not NotImplemented:
             return fitted
-        if not isinstance(error, msgspec.ValidationError):
-            return value  # an annotation that nothing can check
         problem, _, place = str(error).partition(" - at `$")
         raise InvalidInput(f"{path}{place.rstrip('`')}: {problem}") from None
+    except (TypeError, NameError):
+        return _fit_unsupported(value, hint, path)
 
 
 def _is_instance(value: Any, hint: Any) -> bool:
@@ -41,23 +58,103 @@ def _fit_parts(value: Any, hint: Any, path: str) -> Any:
     """What msgspec does not take whole: unions of records, and containers of subclasses."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin in _UNIONS:
-        if any(_is_instance(value, part) for part in parts):
-            return value
-        problems = []
-        for part in sorted(parts, key=lambda part: part is type(None)):
-            try:
-                return fit(value, part, path)
-            except InvalidInput as problem:
-                problems.append(problem)
-        raise problems[0]
-    if origin in _SEQUENCES and parts and isinstance(value, list | tuple):
-        return [fit(item, parts[0], f"{path}[{i}]") for i, item in enumerate(value)]
+        return _fit_union(value, parts, path)
+    if origin in _COLLECTIONS and parts and isinstance(value, list | tuple | set | frozenset):
+        if origin is not tuple or parts[-1] is ...:
+            parts = parts[:1] * len(value)
+        if len(parts) == len(value):
+            items = (fit(item, parts[i], f"{path}[{i}]") for i, item in enumerate(value))
+            return _COLLECTIONS[origin](items)
     if origin in _MAPPINGS and parts and isinstance(value, dict):
         return {
             fit(key, parts[0], f"{path} (key)"): fit(item, parts[1], f"{path}[{key!r:.60}]")
             for key, item in value.items()
         }
     return NotImplemented
+
+
+def _fit_union(value: Any, parts: tuple[Any, ...], path: str) -> Any:
+    if any(_is_instance(value, part) for part in parts):
+        return value
+
+    # A record drops the keys that it lacks, so the one that keeps the most comes first.
+    def distance(part: Any) -> tuple[bool, int]:
+        names = _field_names(part) if isinstance(value, dict) else None
+        return part is type(None), 0 if names is None else len(value.keys() - names)
+
+    problems = []
+    for part in sorted(parts, key=distance):
+        try:
+            return fit(value, part, path)
+        except InvalidInput as problem:
+            problems.append(problem)
+    raise problems[0]
+
+
+def _field_names(hint: Any) -> set[str] | None:
+    cls: Any = hint
+    if typing.is_typeddict(cls):
+        return {*cls.__required_keys__, *cls.__optional_keys__}
+    if not isinstance(hint, type) or (fields := record_fields(cls)) is None:
+        return None
+    aliases = (field.alias for field in cls.model_fields.values()) if is_pydantic(cls) else ()
+    return {*fields, *aliases, *getattr(cls, "__struct_encode_fields__", ())}
+
+
+def _fit_unsupported(value: Any, hint: Any, path: str) -> Any:
+    """The annotation holds, at some depth, one that msgspec refuses. Go down to it."""
+    origin = typing.get_origin(hint)
+    if origin in (typing.Annotated, typing.Required, typing.NotRequired):
+        return fit(value, typing.get_args(hint)[0], path)
+    if type(hint).__name__ == "TypeAliasType":
+        return fit(value, hint.__value__, path)
+    if (fitted := _fit_parts(value, hint, path)) is not NotImplemented:
+        return fitted
+    if _field_names(hint) is not None:
+        return _fit_record(value, hint, path)
+    if origin in _COLLECTIONS or origin in _MAPPINGS:
+        raise InvalidInput(f"{path}: Expected `{hint}`, got `{type(value).__name__}`")
+    return value  # an annotation that nothing can check
+
+
+def _fit_record(value: Any, cls: Any, path: str) -> Any:
+    if not isinstance(value, dict):
+        raise InvalidInput(f"{path}: Expected `object`, got `{type(value).__name__}`")
+    hints = _field_hints(cls)
+    spelled = getattr(cls, "__struct_encode_fields__", ())
+    renamed = dict(zip(spelled, getattr(cls, "__struct_fields__", ()), strict=True))
+    known = _field_names(cls) or ()
+    given: dict[Any, Any] = {
+        renamed.get(key, key): item for key, item in value.items() if key in known
+    }
+    if missing := sorted(getattr(cls, "__required_keys__", set()) - given.keys()):
+        raise InvalidInput(f"{path}: Object missing required field `{missing[0]}`")
+    fields = {name: fit(item, hints[name], f"{path}.{name}") for name, item in given.items()}
+    try:
+        return cls(**fields)
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"{path}: {error}") from None
+
+
+def _field_hints(cls: type) -> dict[str, Any]:
+    hints: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        names = getattr(sys.modules.get(base.__module__), "__dict__", {})
+        hints |= resolve(_annotations(base), names, {cls.__name__: cls})
+    return hints
+
+
+def resolve(
+    written: dict[str, Any], module: dict[str, Any], local: dict[str, Any]
+) -> dict[str, Any]:
+    """Annotations as types, one by one: a name that only type checkers import is `Any`."""
+    hints: dict[str, Any] = dict.fromkeys(written, Any)
+    for name, annotation in written.items():
+        if annotation is not inspect.Parameter.empty:
+            with suppress(NameError, AttributeError, TypeError, SyntaxError):
+                holder = SimpleNamespace(__annotations__={name: annotation})
+                hints |= typing.get_type_hints(holder, module, local, include_extras=True)
+    return hints
 
 
 def _convert_custom(cls: Any, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Packed values back to Python ones."""
 
+from collections import deque
 from enum import Enum
 from typing import Any
 
@@ -36,6 +37,8 @@ class Unpacker:
             return self._error(packed)
         inner = self.unpack(packed["v"])
         try:
+            if tag == "deque":
+                return deque(inner, packed.get("maxlen"))
             if tag in _COLLECTIONS:
                 return _COLLECTIONS[tag](inner)
             if tag in _MAPPINGS:
@@ -73,5 +76,6 @@ class Unpacker:
             parts.unpack(packed.get("args", [packed["v"]])),
             parts._values(packed["attributes"]),
         )
-        error.__cause__ = parts.unpack(packed.get("cause"))
+        # Not by assignment, which a frozen dataclass refuses.
+        object.__setattr__(error, "__cause__", parts.unpack(packed.get("cause")))
         return error
