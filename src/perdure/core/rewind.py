@@ -11,9 +11,11 @@ from perdure.core.execution import TIMERS, Execution
 from perdure.core.replay import go_live, offer_calls, replay_entries
 from perdure.model.history import History
 from perdure.model.journal import (
+    Abandoned,
     Called,
     CancelRequested,
     Completed,
+    Ended,
     Entry,
     Failed,
     Resumed,
@@ -47,11 +49,13 @@ def rewind(execution: Execution, history: History, now: int) -> None:
 
 
 def _plan(history: History, now: int) -> tuple[Rewound, set[int]]:
-    entries, ended = history.entries, history.ended
+    entries = history.entries
     to, redo = len(entries), set[int]()
-    if ended is not None:
-        to = entries.index(ended) if ended.cut is None else ended.cut
-        redo = set(ended.redo)
+    if history.ended is not None:
+        # The first end knows what failed. A later one is a cancel of the run as it lay.
+        ended = next(entry for entry in entries if type(entry) is Ended)
+        stops = (at for at, e in enumerate(entries) if isinstance(e, CancelRequested | Ended))
+        to, redo = next(stops) if ended.cut is None else ended.cut, set(ended.redo)
     from_step = history.resume.from_step if history.resume else None
     turn = calls = 0
     for position, entry in enumerate(entries if from_step else ()):
@@ -70,14 +74,22 @@ def _deliver_again(execution: Execution, tail: list[Entry], redo: set[int]) -> N
     """In their recorded order, as far as the code asks for them."""
     outcomes: dict[int, int] = {}
     ready: list[int] = []
+    called = {entry.step for entry in tail if type(entry) is Called}
+    abandoned = {entry.step for entry in tail if type(entry) is Abandoned}
     for position, entry in enumerate(tail):
         if type(entry) is Completed or type(entry) is Failed:
-            if entry.step not in redo:
+            # A failure that the workflow never saw would only fail the retry in its turn.
+            if entry.step in redo or (type(entry) is Failed and entry.step in abandoned):
+                continue
+            if entry.step in called:
                 outcomes[entry.step] = position
+            else:
+                ready.append(position)
         elif isinstance(entry, Trigger) and type(entry) is not CancelRequested:
             ready.append(position)
     asked = list(execution.pending.values())
-    while execution.ended is None:
+    # Also once the workflow has ended again: what is not copied is lost to the next rewind.
+    while True:
         for command in asked:
             if command.step in outcomes:
                 heappush(ready, outcomes.pop(command.step))
