@@ -1,0 +1,61 @@
+"""Set CRASH_SEEDS to a range, such as 100-600, to explore other programs."""
+
+import os
+from itertools import groupby
+
+import pytest
+
+from perdure.core import replay
+from perdure.model.journal import Completed
+from perdure.store.sql.ledger import Ledger
+from perdure.worker import run
+from tests.crash.trial import BrokenGuarantee, cut_everywhere
+
+FIRST, END = map(int, os.environ.get("CRASH_SEEDS", "0-18").split("-"))
+GROUPS = 6
+
+
+@pytest.mark.parametrize("group", range(GROUPS))
+async def test_guarantees_hold_whichever_commit_a_crash_falls_on(db_url, group, monkeypatch):
+    if group % 2:
+        # Waiting runs leave memory at once, so that each wait ends in a replay too.
+        monkeypatch.setattr(run, "_GRACE", 0)
+        monkeypatch.setattr(run, "_GRACE_PER_ENTRY", 0)
+    seeds = range(FIRST + group, END, GROUPS)
+    for seed in seeds if db_url.startswith("sqlite") else seeds[: len(seeds) // 4 or 1]:
+        assert await cut_everywhere(db_url, seed) > 0
+
+
+async def explore(url):
+    for seed in range(100):
+        await cut_everywhere(url, seed)
+
+
+async def test_the_check_fails_without_the_fence(sqlite_url, monkeypatch):
+    fenced = Ledger._turn
+
+    def unfenced(ledger, row, turn):
+        if row is not None:
+            turn.token = row.token
+        return fenced(ledger, row, turn)
+
+    monkeypatch.setattr(Ledger, "_turn", unfenced)
+    with pytest.raises(BrokenGuarantee, match="committed after it had lost its lease"):
+        await explore(sqlite_url)
+
+
+async def test_the_check_fails_without_the_recorded_order(sqlite_url, monkeypatch):
+    as_recorded = replay.replay_entries
+
+    def is_result(entry):
+        return type(entry) is Completed
+
+    def in_call_order(execution, entries):
+        reordered = []
+        for _, group in groupby(entries, is_result):
+            reordered += sorted(group, key=lambda entry: entry.step if is_result(entry) else 0)
+        return as_recorded(execution, reordered)
+
+    monkeypatch.setattr(replay, "replay_entries", in_call_order)
+    with pytest.raises(BrokenGuarantee, match=r"a replay saw|unchanged code was suspended"):
+        await explore(sqlite_url)

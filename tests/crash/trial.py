@@ -1,0 +1,154 @@
+"""Runs a program once with one cut, or again and again with a cut at each of its commits."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from itertools import count
+from pprint import pformat
+
+from perdure import Client, Status, WorkflowCancelled, WorkflowFailed, WorkflowSuspended
+from tests.crash.cutting import Cut, CutWorker
+from tests.crash.programs import Program, witnesses
+from tests.crash.witness import Witness
+
+PATIENCE_SECONDS = 40
+
+
+class BrokenGuarantee(AssertionError):
+    pass
+
+
+class Trial:
+    def __init__(self, client, url, program, cut, at):
+        self.client, self.url, self.program, self.cut, self.at = client, url, program, cut, at
+        # One trial of each kind of cut is under way at a time, each on its own queue.
+        self.name = cut.name
+        self.witness = witnesses[self.name] = Witness(program)
+        self.workers = []
+        self.run_id = None
+        self._zombie_has_tried = False
+
+    async def run(self):
+        """Returns whether the run made enough commits to reach the cut."""
+        async with AsyncExitStack() as self._stack:
+            first = await self._add_worker(CutWorker(*self._place, self.cut, self.at))
+            await self._start(first)
+            try:
+                async with asyncio.timeout(PATIENCE_SECONDS), asyncio.TaskGroup() as group:
+                    takeover = group.create_task(self._take_over_from(first))
+                    await self._be_the_caller()
+                    if not first.frozen.is_set():
+                        takeover.cancel()
+            except TimeoutError:
+                self.witness.fault(f"the run is stuck: {await self._status()}")
+            if first.frozen.is_set():
+                await self._let_zombie_try()
+        if self.witness.faults:
+            raise BrokenGuarantee(await self._report())
+        return first.was_cut
+
+    @property
+    def _place(self):
+        return self.url, self.name, self.witness
+
+    async def _add_worker(self, worker):
+        self.workers.append(worker)
+        return await self._stack.enter_async_context(worker)
+
+    async def _start(self, worker):
+        client = self.client
+        if self.program.starts_beside_worker:
+            client = await self._stack.enter_async_context(worker.client_beside())
+        self.run_id = await client.start_workflow(
+            self.program.workflow, {"trial": self.name}, queue=self.name
+        )
+
+    async def _take_over_from(self, zombie):
+        await zombie.frozen.wait()
+        await zombie.lose_lease()
+        successor = CutWorker(*self._place)
+        # In turns, the zombie wakes when the journal is still as it knew it, and after the end.
+        if (self.program.seed + self.at) % 2:
+            successor.before_commit = self._let_zombie_try
+        await self._add_worker(successor)
+
+    async def _let_zombie_try(self):
+        if not self._zombie_has_tried:
+            self._zombie_has_tried = True
+            before = await self._events()
+            refused = await self.workers[0].thaw()
+            if await self._events() != before or not refused:
+                self.witness.fault("a worker committed after it had lost its lease")
+
+    async def _be_the_caller(self):
+        client, program = self.client, self.program
+        ending = asyncio.ensure_future(self._ending())
+        cancelled = False
+        if program.cancel_after_commits is not None:
+            while not ending.done() and self._commits() < program.cancel_after_commits:
+                await asyncio.wait([ending], timeout=0.001)
+            cancelled = await client.cancel_workflow(self.run_id)
+        status = await ending
+        if cancelled != (status is Status.CANCELLED):
+            self.witness.fault(f"the cancel was answered {cancelled}, and the run is {status}")
+        if program.is_resumed:
+            await client.resume_workflow(self.run_id, await self._step_to_resume_from(status))
+            if await self._ending() is Status.CANCELLED:
+                self.witness.fault("a cancel outlived the resume")
+
+    async def _step_to_resume_from(self, status):
+        if status is not Status.SUCCESS:
+            return None
+        self.witness.resumed_from_step = True
+        steps = [step for step in (await self._status()).steps if step.name == "work"]
+        return steps[self.program.seed % len(steps)].step_id
+
+    async def _ending(self):
+        result = None
+        try:
+            result = await self.client.get_workflow_result(self.run_id)
+            status = Status.SUCCESS
+        except WorkflowCancelled:
+            status = Status.CANCELLED
+        except WorkflowFailed:
+            status = Status.FAILED
+        except WorkflowSuspended as error:
+            status = Status.SUSPENDED
+            self.witness.fault(f"unchanged code was suspended: {error}")
+        for worker in list(self.workers):
+            await worker.settled()
+        committed = self.witness.committed
+        if result is not None and list(map(tuple, result)) != committed[: len(result)]:
+            self.witness.fault(f"the result is not what the workflow saw: {result}")
+        return status
+
+    def _commits(self):
+        return sum(worker.commits for worker in self.workers)
+
+    def _status(self):
+        return self.client.get_workflow_status(self.run_id)
+
+    def _events(self):
+        return self.client.get_workflow_events(self.run_id)
+
+    async def _report(self):
+        lines = [*self.witness.faults, f"Cut {self.at}: {self.cut.value}", pformat(self.program)]
+        lines += [f"{e.event_type} {e.event_data}"[:200] for e in await self._events()]
+        return "\n".join(lines)
+
+
+async def cut_everywhere(url, seed):
+    """Returns how many cuts were made."""
+    program = Program.generate(seed)
+
+    async def at_each_commit(cut):
+        for at in count(1):
+            if not await Trial(client, url, program, cut, at).run():
+                return at - 1
+        return None
+
+    async with Client(url) as client:
+        cuts = await asyncio.gather(*map(at_each_commit, Cut), return_exceptions=True)
+    for outcome in cuts:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return sum(cuts)
