@@ -326,3 +326,20 @@ def test_an_error_whose_class_is_gone_is_caught_by_its_base():
     again = codec.load(codec.dump(Expired("old")).replace(__name__.encode(), b"gone"))
     assert isinstance(again, LookupError)
     assert (type(again).__name__, str(again)) == ("Expired", "old")
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_a_pydantic_error_comes_back_as_one_with_the_same_problems(hidden):
+    class Answer(pydantic.BaseModel, hide_input_in_errors=hidden):
+        scores: list[pydantic.PositiveInt]
+        address: pydantic.IPvAnyAddress
+        word: str
+
+        @pydantic.field_validator("word")
+        def refuse(cls, word):
+            raise ValueError("never right")
+
+    with pytest.raises(pydantic.ValidationError) as raised:
+        Answer(scores=[-1, "x"], address="nowhere", word="w")
+    again = Failure.of(raised.value).rebuild()
+    assert (type(again), str(again)) == (pydantic.ValidationError, str(raised.value))

@@ -10,7 +10,7 @@ from typing import Any
 from perdure.model import codec
 from perdure.model.classes import is_default
 from perdure.model.errors import InvalidInput, did_you_mean
-from perdure.model.typed import fit, json_schema, resolve, signature_of
+from perdure.model.typed import fit, json_schema, pydantic_bounds, resolve, signature_of
 
 _P = inspect.Parameter
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -47,6 +47,10 @@ class Signature:
         """An annotation that mentions the class of every parameter."""
         return tuple.__class_getitem__(tuple(self.hints.values()))
 
+    @cached_property
+    def _bounds(self) -> list[tuple[str, Callable[[Any, str], None]]]:
+        return [(n, check) for n in self.parameters if (check := pydantic_bounds(self.hints[n]))]
+
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name, without those that equal their defaults."""
         bound = dict(zip(self._positional, args, strict=False))
@@ -72,7 +76,11 @@ class Signature:
             check_keys(self.name, data, None if self._open else self.parameters, required)
         hints, named = self.hints, self.parameters
         try:
-            return {k: fit(v, hints[k], k) if k in named else v for k, v in data.items()}
+            fitted = {k: fit(v, hints[k], k) if k in named else v for k, v in data.items()}
+            for name, check in self._bounds:
+                if name in fitted:
+                    check(fitted[name], name)
+            return fitted
         except InvalidInput as error:
             raise InvalidInput(f"{self.name}: input {error}") from None
 

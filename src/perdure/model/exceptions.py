@@ -1,8 +1,11 @@
 """Taking an exception apart and rebuilding it without its constructor."""
 
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
+
+import msgspec
 
 _LONGEST_TEXT = 64 * 1024
 
@@ -31,6 +34,12 @@ def error_parts(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments of its built-in base class, and its attributes."""
     if isinstance(error, BaseExceptionGroup):
         return (error.message, list(error.exceptions)), dict(vars(error))
+    if _is_pydantic_error(type(error)):
+        invalid: Any = error
+        shows_input = "input_value=" in str(error)
+        with suppress(ValueError):  # an input that has no JSON
+            problems = invalid.json(include_url=False, include_input=shows_input)
+            return (invalid.title, msgspec.json.decode(problems)), {}
     _, arguments, *state = _builtin_base(type(error)).__reduce__(error)
     attributes = dict(state[0] or {}) if state else {}
     for cls in type(error).__mro__:
@@ -57,6 +66,8 @@ def rebuild_error(
             continue
         if distance == 0:
             with suppress(Exception):
+                if _is_pydantic_error(cls):
+                    return _pydantic_error(cls, *arguments)
                 error = _instantiate(cls, arguments, attributes)
                 if error_message(error) == message:
                     return error
@@ -78,4 +89,20 @@ def _instantiate(
     for name, value in attributes.items():
         with suppress(AttributeError):
             object.__setattr__(error, name, value)
+    return error
+
+
+def _is_pydantic_error(cls: type) -> bool:
+    """Its state is in native code and it cannot be subclassed, so it needs a way of its own."""
+    return cls is getattr(sys.modules.get("pydantic_core"), "ValidationError", None)
+
+
+def _pydantic_error(cls: Any, title: str, problems: list[dict[str, Any]]) -> BaseException:
+    core = sys.modules["pydantic_core"]
+    known, hidden = get_args(core.core_schema.ErrorType), "input" not in problems[0]
+    for problem in problems:
+        problem["loc"] = tuple(problem["loc"])
+        if problem["type"] not in known:
+            problem["type"] = core.PydanticCustomError(problem["type"], problem["msg"])
+    error: BaseException = cls.from_exception_data(title, problems, hide_input=hidden)
     return error

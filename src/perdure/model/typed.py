@@ -4,6 +4,7 @@ import inspect
 import sys
 import typing
 from collections import abc
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
@@ -155,6 +156,27 @@ def resolve(
                 holder = SimpleNamespace(__annotations__={name: annotation})
                 hints |= typing.get_type_hints(holder, module, local, include_extras=True)
     return hints
+
+
+def pydantic_bounds(hint: Any) -> Callable[[Any, str], None] | None:
+    """A check of bounds that msgspec ignores, such as `PositiveInt`, if the hint has any."""
+    pydantic = sys.modules.get("pydantic")
+    if pydantic is None or not _has_bounds(hint):
+        return None
+    boxed = pydantic.TypeAdapter(list[hint], config={"arbitrary_types_allowed": True})
+
+    def check(value: Any, path: str) -> None:
+        try:
+            boxed.validate_python([value])  # in a list, since a model takes no outer config
+        except pydantic.ValidationError as error:
+            raise InvalidInput(f"{path}: {error.errors()[0]['msg']}") from None
+
+    return check
+
+
+def _has_bounds(hint: Any) -> bool:
+    is_bound = type(hint).__module__ in ("annotated_types", "pydantic.fields", "pydantic.types")
+    return is_bound or any(map(_has_bounds, typing.get_args(hint)))
 
 
 def _convert_custom(cls: Any, value: Any) -> Any:
