@@ -1,0 +1,62 @@
+"""The verbs under one command, and what each kind of error becomes."""
+
+import io
+import sys
+from typing import NoReturn
+
+import click
+
+from perdure import InvalidInput, PerdureError
+from perdure.cli.options import database_option
+from perdure.cli.output import note, printable
+from perdure.cli.verbs import control, history, inspect, run, start, worker
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+VERBS = [
+    run.run,
+    start.start,
+    worker.worker,
+    inspect.status,
+    inspect.events,
+    history.list_runs,
+    history.workflows,
+    history.workers,
+    control.cancel,
+    control.resume,
+]
+
+
+@click.group(commands=VERBS, context_settings={"help_option_names": ["-h", "--help"]})
+@database_option
+@click.version_option(package_name="perdure", message="perdure %(version)s")
+def perdure() -> None:
+    """Durable workflows for Python."""
+
+
+def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        sys.exit(perdure.main(prog_name="perdure", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(BAD_INPUT)
+    except click.UsageError as error:
+        where = error.ctx.command_path if error.ctx else "perdure"
+        _fail(f"{error.format_message()} See `{where} --help`.", BAD_INPUT)
+    except InvalidInput as error:
+        _fail(" ".join(_message(error).splitlines()), BAD_INPUT)
+    except (PerdureError, OSError) as error:
+        _fail(_message(error), FAILED)
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(INTERRUPTED)
+
+
+def _message(error: Exception) -> str:
+    return " ".join([str(error), *getattr(error, "__notes__", ())])
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    note(f"{click.style('error:', fg='red', bold=True)} {printable(message, lines=True)}")
+    sys.exit(code)

@@ -1,0 +1,92 @@
+"""Options that several verbs share."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import click
+
+from perdure import InvalidInput
+from perdure.client.starting import as_object
+from perdure.model import codec
+from perdure.model.limits import MAX_PAYLOAD_BYTES
+from perdure.model.packing import too_large
+from perdure.model.times import parse_duration
+
+_DATABASE = "perdure.database"
+
+
+def _remember_database(context: click.Context, _: click.Parameter, url: str | None) -> None:
+    if url is not None:
+        context.meta[_DATABASE] = url
+
+
+def database_url() -> str | None:
+    """What `--db` says, before or after the verb."""
+    return click.get_current_context().meta.get(_DATABASE)
+
+
+def _json_object(
+    _: click.Context, option: click.Parameter, value: str | None
+) -> dict[str, Any] | None:
+    if value is None:
+        return None
+    what = option.opts[0]
+    if value == "-" or value.startswith("@"):
+        what = f"{what} {value}"
+        value = _read(value, what)
+    return as_object(what, codec.parse_json(value, what))
+
+
+def _read(source: str, what: str) -> str:
+    path = os.path.expanduser(source[1:])
+    try:
+        with nullcontext(sys.stdin.buffer) if source == "-" else open(path, "rb") as file:
+            data = file.read(MAX_PAYLOAD_BYTES + 1)
+        if len(data) > MAX_PAYLOAD_BYTES:
+            raise too_large()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise InvalidInput(f"{what} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InvalidInput(f"{what} is not Unicode (byte {error.start}); save as UTF-8") from None
+
+
+def _seconds(_: click.Context, option: click.Parameter, value: str | None) -> float | None:
+    try:
+        return None if value is None else parse_duration(value)
+    except InvalidInput as error:
+        raise InvalidInput(f"{option.opts[0]}: {error}") from None
+
+
+json_object_option = partial(click.option, metavar="JSON", callback=_json_object)
+duration_option = partial(click.option, metavar="DURATION", callback=_seconds)
+database_option = click.option(
+    "--db",
+    metavar="URL",
+    expose_value=False,
+    callback=_remember_database,
+    help="The database. Default: $PERDURE_DATABASE_URL, then sqlite:///perdure.db.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+input_option = json_object_option(
+    "--input", "input_data", help="A JSON object, @FILE, or - for stdin."
+)
+metadata_option = json_object_option(
+    "--metadata", help="Like --input; its values are masked wherever shown."
+)
+import_option = click.option(
+    "--import-workflows",
+    "imports",
+    metavar="MODULE_OR_FILE",
+    multiple=True,
+    help="Code that defines workflows and activities. Repeatable.",
+)
+
+
+def verb(name: str | None = None) -> Callable[[Callable[..., None]], click.Command]:
+    return lambda function: database_option(click.command(name)(function))

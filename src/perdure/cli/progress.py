@@ -1,0 +1,46 @@
+"""A run's events as they happen, on stderr."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+
+from perdure import Event, StepInfo
+from perdure.cli.output import local_time, note, printable, shorten
+
+Report = Callable[[list[Event]], None]
+
+
+@contextmanager
+def progress(title: str, recorded: Sequence[StepInfo]) -> Iterator[Report]:
+    """A live display on a terminal, and otherwise a line for each event."""
+    if not sys.stderr.isatty():
+        yield print_lines
+        return
+    from perdure.cli.live import live_display
+
+    with live_display(title, recorded) as report:
+        yield report
+
+
+def print_lines(events: list[Event]) -> None:
+    lines = [
+        printable(f"{event.timestamp.astimezone():%T} {event.event_type} {details(event)}").rstrip()
+        for event in events
+        # The verb itself tells how the run begins and ends.
+        if "step_id" in event.event_data or event.event_type == "workflow_retrying"
+    ]
+    if lines:
+        note("\n".join(lines))
+
+
+def details(event: Event) -> str:
+    data = dict(event.event_data)
+    words = [f"{data.pop('name')} #{data.pop('step_id')}"] if "step_id" in data else []
+    if data.get("attempt") == 1:
+        del data["attempt"]
+    for key, value in data.items():
+        if value:
+            text = local_time(value) if isinstance(value, datetime) else shorten(str(value), 200)
+            words.append(f"{key}={text}")
+    return " ".join(words)

@@ -1,0 +1,83 @@
+"""Runs a verb's async work against the chosen database."""
+
+import asyncio
+import os
+import shlex
+import signal
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import click
+
+from perdure import Client, PerdureError
+from perdure.cli.logs import configure_logging
+from perdure.cli.options import database_url
+from perdure.cli.output import note, printable
+from perdure.store.url import MEMORY, parse_url
+
+T = TypeVar("T")
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def with_client(work: Callable[[Client], Awaitable[T]], *, create: bool = False) -> T:
+    """SIGINT and SIGTERM cancel the work. A missing SQLite file reads as empty unless `create`."""
+    configure_logging()
+    url = database_url()
+    missing = None if create else _missing_file(url)
+    absence = f"(There is no database at {missing} yet.)"
+    if missing:
+        url = f"sqlite:///{MEMORY}"
+
+    async def session() -> T:
+        _cancel_on_signals()
+        async with Client(url) as client:
+            return await work(client)
+
+    previous = {number: signal.getsignal(number) for number in _SIGNALS}
+    try:
+        result = asyncio.run(session())
+    except PerdureError as error:
+        if missing:
+            error.add_note(absence)
+        raise
+    except asyncio.CancelledError:
+        raise click.Abort from None
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if missing:
+        note(printable(absence))
+    return result
+
+
+def _missing_file(url: str | None) -> str | None:
+    parsed = parse_url(url)
+    path = parsed.database
+    # Where the folder is missing too, opening it gives the better error.
+    could_be_made = parsed.dialect == "sqlite" and os.path.isdir(os.path.dirname(path))
+    return path if could_be_made and not os.path.exists(path) else None
+
+
+def _cancel_on_signals() -> None:
+    loop, task, received = asyncio.get_running_loop(), asyncio.current_task(), 0
+    assert task is not None
+
+    def on_signal(number: int, _: object) -> None:
+        nonlocal received
+        received += 1
+        if received > 1:  # a third one ends even a process whose loop is blocked
+            signal.signal(number, signal.SIG_DFL)
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(task.cancel)
+
+    for number in _SIGNALS:
+        signal.signal(number, on_signal)
+
+
+def command(*words: str) -> str:
+    """A command to suggest, on the same database. A server's URL may hold a password."""
+    url = database_url()
+    if url is not None:
+        words = "--db", url if parse_url(url).dialect == "sqlite" else "URL", *words
+    return f"`{shlex.join(['perdure', *words])}`"

@@ -1,0 +1,40 @@
+"""Verbs that change a run's course."""
+
+import click
+
+from perdure import Client, RunConflict, Status
+from perdure.cli.options import verb
+from perdure.cli.output import show
+from perdure.cli.session import with_client
+
+
+@verb()
+@click.argument("run_id", metavar="RUN")
+def cancel(run_id: str) -> None:
+    """Cancel a run. Its clean-up steps may still run."""
+
+    async def work(client: Client) -> Status:
+        accepted = await client.cancel_workflow(run_id)
+        status = (await client.get_workflow_status(run_id)).status
+        if not accepted:
+            raise RunConflict(f"run {run_id} has already ended, as {status}")
+        return status
+
+    if with_client(work) is Status.CANCELLED:
+        show(f"Run {run_id} is cancelled.")
+    else:
+        show(f"Run {run_id} will be cancelled once a worker delivers the request.")
+
+
+@verb()
+@click.argument("run_id", metavar="RUN")
+@click.option(
+    "--from",
+    "step",
+    metavar="STEP",
+    help="Also run this step (an id or a name), and what depends on it, again.",
+)
+def resume(run_id: str, step: str | None) -> None:
+    """Go on with a failed, cancelled or suspended run."""
+    with_client(lambda client: client.resume_workflow(run_id, step))
+    show(f"Run {run_id} is resumed; a worker, or `perdure run` with its id, goes on with it.")

@@ -1,0 +1,86 @@
+"""Verbs that look into one run."""
+
+import click
+
+from perdure import RunStatus, Status, StepInfo
+from perdure.cli.options import json_option, verb
+from perdure.cli.output import as_json_text, printable, shorten, show, show_json, show_table, took
+from perdure.cli.progress import details
+from perdure.cli.session import with_client
+from perdure.model import codec
+from perdure.model.status import FINISHED
+
+_MOST_STEPS = 50
+
+
+@verb()
+@click.argument("run_id", metavar="RUN")
+@json_option
+def status(run_id: str, as_json: bool) -> None:
+    """Show a run and its steps."""
+    run = with_client(lambda client: client.get_workflow_status(run_id))
+    run.input_data, run.result = codec.to_json(run.input_data), codec.to_json(run.result)
+    if as_json:
+        show_json(run)
+        return
+    show_table(None, [fact for fact in _facts(run).items() if fact[1]])
+    if run.steps:
+        show("")
+        _show_steps(run.steps)
+    # A traceback ends with the error, and a suspension's reason has several lines.
+    if explanation := run.traceback or (run.status is Status.SUSPENDED and run.error):
+        show("\n" + printable(explanation.rstrip(), lines=True))
+
+
+def _facts(run: RunStatus) -> dict[str, object]:
+    return {
+        "Run": run.run_id,
+        "Workflow": run.workflow_name,
+        "Status": run.status,
+        "Cancel": run.cancel_requested and run.status not in FINISHED and "requested",
+        "Waiting for": run.waiting_for,
+        "Queue": run.queue,
+        "Created": run.created_at,
+        "Started": run.started_at,
+        "Finished": run.finished_at,
+        "Took": took(run.started_at, run.finished_at),
+        "Retries": run.retry_count and f"{run.retry_count} of {run.max_retries}",
+        "Input": shorten(as_json_text(run.input_data), 500),
+        "Metadata": run.metadata and as_json_text(run.metadata),
+        "Result": run.status is Status.SUCCESS and shorten(as_json_text(run.result), 500),
+        "Error": run.status is not Status.SUSPENDED and shorten(run.error, 500),
+    }
+
+
+def _show_steps(steps: list[StepInfo]) -> None:
+    def interest(step: StepInfo) -> tuple[bool, bool, int]:
+        return bool(step.error), step.status is not Status.SUCCESS, step.step_id
+
+    shown = sorted(sorted(steps, key=interest)[-_MOST_STEPS:], key=lambda step: step.step_id)
+    rows = [
+        (
+            step.step_id,
+            step.name,
+            step.status,
+            step.attempts,
+            took(step.started_at, step.finished_at),
+            shorten(step.error or step.arguments),
+        )
+        for step in shown
+    ]
+    show_table(["STEP", "NAME", "STATUS", "ATTEMPTS", "TOOK", "DETAIL"], rows)
+    if len(shown) < len(steps):
+        show(f"{len(shown)} of {len(steps):,} steps; --json has all.")
+
+
+@verb()
+@click.argument("run_id", metavar="RUN")
+@json_option
+def events(run_id: str, as_json: bool) -> None:
+    """Show a run's audit trail, oldest first."""
+    trail = with_client(lambda client: client.get_workflow_events(run_id))
+    if as_json:
+        show_json(trail)
+    else:
+        rows = [(event.timestamp, event.event_type, details(event)) for event in trail]
+        show_table(["TIME", "EVENT", "DETAIL"], rows)
