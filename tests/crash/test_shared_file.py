@@ -43,8 +43,14 @@ async def test_processes_that_open_a_new_file_together_meet_no_lock_error(proces
     started = [processes.start(script, sqlite_url, first) for first in range(0, 200, 50)]
     await eventually(lambda: len(list(folder.glob("ready-*"))) == len(started))
     (folder / "go").touch()
+    await eventually(lambda: (folder / "effects").exists() or started[0].poll() is not None)
+    listing = processes.run(
+        "-c", "from perdure.cli import main; main()", "--db", sqlite_url, "list", "--json"
+    )
     await eventually(lambda: all(process.poll() is not None for process in started), timeout=60)
 
+    assert (listing.returncode, listing.stderr) == (0, "")
+    assert json.loads(listing.stdout)
     # A log that is JSON alone has no warning in it.
     results = [n for process in started for n in json.loads(process.log.read_text())]
     assert results == [2 * n for n in range(200)]
