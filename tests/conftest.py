@@ -1,16 +1,56 @@
 import copy
+import os
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
 from perdure import Client
 from perdure.authoring.registry import registry
 from tests.support.processes import Processes
+from tests.support.servers import MissingServer, running_server
+
+DATABASES = ["sqlite", "postgresql", "mysql"]
 
 
-@pytest.fixture(params=["sqlite"])
-def db_url(request, tmp_path):
+@pytest.fixture(scope="session")
+def servers():
+    """`servers(kind)` is a server that all tests share, started on first use."""
+    with ExitStack() as stack:
+
+        @cache
+        def server(kind):
+            behind = server("postgresql") if kind == "pgbouncer" else None
+            return stack.enter_context(running_server(kind, durable=False, behind=behind))
+
+        def or_skip(kind):
+            try:
+                return server(kind)
+            except MissingServer as missing:
+                return (pytest.fail if os.environ.get("CI") else pytest.skip)(str(missing))
+
+        yield or_skip
+
+
+@pytest.fixture
+def new_database(servers, tmp_path):
+    """`new_database(kind)` is the URL of an empty database that lasts as long as the test."""
+    with ExitStack() as stack:
+
+        def new(kind):
+            if kind == "sqlite":
+                return f"sqlite:///{tmp_path}/perdure.db"
+            url = servers(kind).new_database()
+            stack.callback(servers(kind).drop_database, url)
+            return url
+
+        yield new
+
+
+@pytest.fixture(params=DATABASES)
+def db_url(request, new_database):
     """The URL of an empty database, once for each kind of database."""
-    return f"sqlite:///{tmp_path}/perdure.db"
+    return new_database(request.param)
 
 
 @pytest.fixture

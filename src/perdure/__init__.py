@@ -8,12 +8,14 @@ from perdure.authoring.activity import Activity, activity
 from perdure.authoring.attempt import ActivityContext, current_activity
 from perdure.authoring.calls import Step
 from perdure.authoring.context import WorkflowContext, current_context
+from perdure.authoring.remote import RemoteActivity, remote_activity
 from perdure.authoring.workflow import Workflow, workflow
 from perdure.client.client import Client
 from perdure.model.errors import (
     ActivityAborted,
     BusinessError,
     DeterminismWarning,
+    InvalidArguments,
     InvalidInput,
     JournalTooLong,
     NoWorkerWarning,
@@ -48,10 +50,12 @@ __all__ = [
     "DefinitionInfo",
     "DeterminismWarning",
     "Event",
+    "InvalidArguments",
     "InvalidInput",
     "JournalTooLong",
     "NoWorkerWarning",
     "PerdureError",
+    "RemoteActivity",
     "RetryPolicy",
     "RunConflict",
     "RunInfo",
@@ -77,6 +81,7 @@ __all__ = [
     "activity",
     "current_activity",
     "current_context",
+    "remote_activity",
     "workflow",
 ]
 

@@ -7,7 +7,7 @@ import pytest
 
 from perdure.core import replay
 from perdure.model.journal import Completed
-from perdure.store.sql.ledger import Ledger
+from perdure.store.sql.transitions import Transitions
 from perdure.worker import run
 from tests.crash.trial import BrokenGuarantee, cut_everywhere
 
@@ -32,14 +32,14 @@ async def explore(url):
 
 
 async def test_the_check_fails_without_the_fence(sqlite_url, monkeypatch):
-    fenced = Ledger._turn
+    fenced = Transitions._refusal
 
-    def unfenced(ledger, row, turn):
+    def unfenced(row, turn):
         if row is not None:
             turn.token = row.token
-        return fenced(ledger, row, turn)
+        return fenced(row, turn)
 
-    monkeypatch.setattr(Ledger, "_turn", unfenced)
+    monkeypatch.setattr(Transitions, "_refusal", staticmethod(unfenced))
     with pytest.raises(BrokenGuarantee, match="committed after it had lost its lease"):
         await explore(sqlite_url)
 

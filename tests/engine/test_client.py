@@ -134,7 +134,8 @@ async def test_workers_and_their_definitions_are_listed(client, checkout):
 
 @pytest.mark.parametrize("has_code", [True, False])
 async def test_bad_input_names_its_field_and_stores_nothing(db_url, checkout, has_code):
-    worker = Worker(db_url).register(workflows=[checkout])
+    charge = registry.find("activity", "charge")
+    worker = Worker(db_url).register(workflows=[checkout], activities=[charge])
     if not has_code:
         registry._by_name.clear()
     async with worker, Client(db_url) as client:

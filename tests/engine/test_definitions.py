@@ -213,7 +213,7 @@ async def test_a_wrong_call_fails_the_run_with_its_cause(sqlite_client):
         return cents
 
     calls = {
-        "Did you mean 'charge'": lambda ctx: ctx.execute_activity("chrage"),
+        "missing a required argument": lambda ctx: ctx.execute_activity("charge"),
         "not decorated with @activity": lambda ctx: ctx.execute_activity(print),
         "args must be a tuple": lambda ctx: ctx.execute_parallel((charge, "abc")),
         "charge(): missing a required argument: 'cents'": lambda ctx: charge(),

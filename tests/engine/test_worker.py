@@ -42,8 +42,13 @@ async def test_a_cap_is_reached_and_never_passed(lone_client, db_url, cap, kind)
         await asyncio.to_thread(work, n)
 
     step = activity(work if kind == "def" else async_work)
+
+    @workflow
+    async def main(n: int):
+        await step(n)
+
     async with Worker(db_url, **{cap: 2}):
-        ids = [await lone_client.start_workflow(step, {"n": n}) for n in range(6)]
+        ids = [await lone_client.start_workflow(main, {"n": n}) for n in range(6)]
         await eventually(lambda: len(running) >= 2)
         gate.set()
         await asyncio.gather(*map(lone_client.get_workflow_result, ids))

@@ -3,30 +3,32 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Coroutine
-from copy import copy
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, cast, overload
+from itertools import chain, repeat
+from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
-from perdure.authoring.attempt import ActivityContext, new_key, run_attempt, running_thread
-from perdure.authoring.calls import Step, freeze, identify, running_execution
-from perdure.authoring.definition import Definition, check_policy
+from perdure.authoring.attempt import PlainCall, run_attempt, running_thread
+from perdure.authoring.calls import Step, call_activity, running_execution
+from perdure.authoring.definition import Definition
 from perdure.authoring.registry import registry
-from perdure.authoring.signature import Signature
+from perdure.authoring.remote import CallOptions, unpack_policy
+from perdure.authoring.signature import Arguments, Signature
 from perdure.core.execution import Execution
 from perdure.model import codec
-from perdure.model.errors import InvalidInput
+from perdure.model.errors import InvalidArguments, InvalidInput
 from perdure.model.journal import Kind
-from perdure.model.limits import check_name
 from perdure.model.policy import RetryPolicy
-from perdure.model.times import Duration, to_timeout
+from perdure.model.times import Duration
+from perdure.model.typed import fit
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Activity(Definition, Generic[P, R]):
+class Activity(Definition, CallOptions, Generic[P, R]):
     """Call it and await the call: a durable step in a workflow, a plain call anywhere else."""
 
     kind = "activity"
+    _by_name = False
 
     def __init__(
         self,
@@ -39,57 +41,81 @@ class Activity(Definition, Generic[P, R]):
         super().__init__(function, name, retry_policy, timeout, queue)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidInput(f"activity {self.name!r} is a generator; return a list instead")
+        if inspect.isfunction(function) and function.__code__.co_varnames[:1] == ("self",):
+            raise InvalidInput(
+                f"activity {self.name!r} is a method; declare it on an instance, "
+                f"as in activity(service.{function.__name__})"
+            )
         self.is_async = inspect.iscoroutinefunction(function)
         self.signature = Signature(function, self.name)
 
-    def options(
-        self,
-        *,
-        timeout: Duration | None = None,
-        retry_policy: RetryPolicy | None = None,
-        queue: str | None = None,
-    ) -> "Activity[P, R]":
-        """The same activity with other options, for one call."""
-        changed = copy(self)
-        changed.timeout = to_timeout(timeout) or self.timeout
-        changed.retry_policy = check_policy(retry_policy) or self.retry_policy
-        changed.queue = self.queue if queue is None else check_name("a queue", queue)
-        return changed
+    @property
+    def policy(self) -> RetryPolicy:
+        return self.chosen_policy or self.retry_policy
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Step[R]:
         execution = running_execution()
         bound = self.signature.bind(args, kwargs)
         if execution is None:
-            return cast("Step[R]", self._call_plainly(args, kwargs))
-        frozen = freeze(args, kwargs)
-        digest, preview = identify(bound, frozen, execution.metadata)
-        detail = self, frozen
-        step: Any = execution.issue(
-            Kind.ACTIVITY, self.name, digest, preview, self.load_result, detail
-        )
-        return step  # type: ignore[no-any-return]
+            return cast("Step[R]", self._call_plainly(PlainCall(self.name, bound), args, kwargs))
+        return call_activity(execution, self, bound, args, kwargs, self.load_result)
 
-    async def _call_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        key, attempt = new_key(), 0
+    async def _call_plainly(
+        self, call: PlainCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        attempt, timeout = 0, self.chosen_timeout or self.timeout
         while True:
             attempt += 1
-            context = ActivityContext(self.name, attempt, key)
+            context = call.attempt(attempt)
             try:
-                return await run_attempt(
-                    context, self.target, self.is_async, args, kwargs, self.timeout
-                )
+                return await run_attempt(context, self.target, self.is_async, args, kwargs, timeout)
             except Exception as error:
-                delay = self.retry_policy.delay_after(error, attempt)
+                delay = self.policy.delay_after(error, attempt)
                 if delay is None:
                     raise
             if thread := running_thread(context):
                 await asyncio.shield(thread)
             await asyncio.sleep(delay)
 
+    def as_called(self, timeout: float | None, policy: RetryPolicy | None, by_name: bool) -> Self:
+        called = self.options(timeout=timeout, retry_policy=policy)
+        called._by_name = by_name
+        return called
+
+    def arguments(self, frozen: Arguments | bytes) -> Arguments:
+        """A copy of a call's arguments for one attempt."""
+        signature = self.signature
+        if isinstance(frozen, bytes):
+            frozen = codec.load(frozen, signature.argument_hint, strict=not self._by_name)
+        if not self._by_name:
+            return cast("Arguments", frozen)
+        args, kwargs = cast("Arguments", frozen)
+        try:
+            signature.bind(tuple(args), kwargs)
+        except TypeError as error:
+            raise InvalidArguments(str(error)) from None
+
+        def checked(name: str | None, value: Any) -> Any:
+            if name is None or name not in signature.parameters:
+                return value
+            try:
+                return fit(value, signature.hints[name], f"{self.name}(): argument {name}")
+            except InvalidInput as error:
+                raise InvalidArguments(str(error)) from None
+
+        named = [n for n, p in signature.parameters.items() if p.kind is not p.KEYWORD_ONLY]
+        args = tuple(map(checked, chain(named, repeat(None)), args))
+        return args, {name: checked(name, value) for name, value in kwargs.items()}
+
     async def execute(self, execution: Execution) -> bytes:
-        """An activity that is started alone is a run of one step."""
-        args, kwargs = self.signature.arguments_for(self.load_input(execution.created.input))
-        return codec.dump(await self(*args, **kwargs))
+        """A run of one step: started alone, or on behalf of a workflow on another worker."""
+        data, call = execution.created.input, execution.created.call
+        if call is None:
+            args, kwargs = self.signature.arguments_for(self.load_input(data))
+            return codec.dump(await self(*args, **kwargs))
+        detail = self.as_called(call.timeout, unpack_policy(call.policy), call.by_name), bytes(data)
+        result: bytes = await execution.issue(Kind.ACTIVITY, self.name, "", "", bytes, detail)
+        return result
 
 
 class _Decorator(Protocol):

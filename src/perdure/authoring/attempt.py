@@ -1,47 +1,51 @@
 """One attempt at an activity, in a worker or as a plain call."""
 
 import asyncio
+from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from datetime import datetime
+from hashlib import sha256
 from inspect import isawaitable
 from typing import Any
 from uuid import uuid4
 
 from perdure.authoring.threads import threads
-from perdure.model.errors import ActivityAborted, PerdureError
+from perdure.model import codec
+from perdure.model.errors import ActivityAborted, PerdureError, UnstorableValue
 from perdure.model.masking import Metadata
 from perdure.model.times import describe_duration
 
 _current: ContextVar["ActivityContext"] = ContextVar("perdure_activity")
 
 
-class ActivityContext:
+class ActivityContext(ABC):
     """The running attempt. In a plain call, outside any run, `run_id` is None."""
 
-    __slots__ = ("_key", "_thread", "attempt", "cancelled", "name")
+    __slots__ = ("_inner_calls", "_thread", "attempt", "cancelled", "name")
 
-    def __init__(self, name: str, attempt: int, key: str = "") -> None:
+    def __init__(self, name: str, attempt: int) -> None:
         self.name = name
         self.attempt = attempt
         # A thread cannot be stopped, so a long `def` activity should look at this now and then.
         self.cancelled = False
-        self._key = key
         self._thread: asyncio.Future[Any] | None = None
+        self._inner_calls: Counter[str] | None = None
 
     @property
-    def run_id(self) -> str | None:
-        return None
+    @abstractmethod
+    def run_id(self) -> str | None: ...
 
     @property
+    @abstractmethod
     def idempotency_key(self) -> str:
         """The same for every attempt at this step, also after a crash, and for no other step."""
-        return self._key
 
     @property
-    def metadata(self) -> Metadata:
-        return Metadata()
+    @abstractmethod
+    def metadata(self) -> Metadata: ...
 
     @property
     def schedule_id(self) -> str | None:
@@ -55,15 +59,49 @@ class ActivityContext:
         return f"<attempt {self.attempt} of {self.name}>"
 
 
+class PlainCall:
+    """A call outside workflow code. Within another activity, its key follows from that one's."""
+
+    def __init__(self, name: str, bound: dict[str, Any]) -> None:
+        self.name = name
+        self.outer = outer = _current.get(None)
+        if outer is None:
+            self.key = uuid4().hex
+            return
+        call = name
+        with suppress(UnstorableValue):
+            call += codec.digest(codec.canonical(bound))
+        calls = outer._inner_calls = outer._inner_calls or Counter()
+        calls[call] += 1
+        self.key = sha256(f"{outer.idempotency_key}:{calls[call]}:{call}".encode()).hexdigest()[:32]
+
+    def attempt(self, number: int) -> ActivityContext:
+        return _PlainAttempt(self, number)
+
+
+class _PlainAttempt(ActivityContext):
+    def __init__(self, call: PlainCall, attempt: int) -> None:
+        super().__init__(call.name, attempt)
+        self._call = call
+
+    @property
+    def run_id(self) -> str | None:
+        return self._call.outer.run_id if self._call.outer else None
+
+    @property
+    def idempotency_key(self) -> str:
+        return self._call.key
+
+    @property
+    def metadata(self) -> Metadata:
+        return self._call.outer.metadata if self._call.outer else Metadata()
+
+
 def current_activity() -> ActivityContext:
     try:
         return _current.get()
     except LookupError:
         raise PerdureError("current_activity() was called outside an activity") from None
-
-
-def new_key() -> str:
-    return uuid4().hex
 
 
 async def run_attempt(

@@ -1,16 +1,21 @@
 """Turns a call in workflow code into a command: its identity, and a copy of its arguments."""
 
 from asyncio import Future
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import Raw
 
 from perdure.authoring.signature import Arguments
 from perdure.core.execution import Execution
 from perdure.core.loop import WorkflowLoop, running_loop
 from perdure.model import codec
+from perdure.model.journal import Kind
 from perdure.model.masking import Metadata
 
 _PREVIEW_LENGTH = 120
+_ACTIVITY = Kind.ACTIVITY
+_is_simple = codec.SIMPLE.issuperset
 R = TypeVar("R")
 
 if TYPE_CHECKING:
@@ -27,24 +32,27 @@ def running_execution() -> Execution | None:
     return loop.owner if type(loop) is WorkflowLoop else None
 
 
-def freeze(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | bytes:
-    """The arguments as they are now, safe from whatever the workflow does to them next."""
-    if codec.SIMPLE.issuperset(map(type, args)) and (
-        not kwargs or codec.SIMPLE.issuperset(map(type, kwargs.values()))
-    ):
-        return args, kwargs
-    return codec.dump([list(args), kwargs])
+def call_activity(
+    execution: Execution,
+    callee: Any,
+    bound: dict[str, Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    decode: Callable[[Raw], Any],
+) -> "Step[Any]":
+    # The arguments are kept as they are now, safe from whatever the workflow does to them next.
+    frozen: Arguments | bytes = args, kwargs
+    tagged = False
+    if not (_is_simple(map(type, args)) and (not kwargs or _is_simple(map(type, kwargs.values())))):
+        frozen = codec.dump([list(args), kwargs])
+        tagged = codec.has_tags(frozen)
+    digest, shown = identify(bound, tagged, execution.metadata)
+    detail = callee, frozen
+    return execution.issue(_ACTIVITY, callee.name, digest, shown, decode, detail)  # type: ignore[return-value]
 
 
-def thaw(frozen: Arguments | bytes, hint: Any) -> Arguments:
-    return codec.load(frozen, hint) if isinstance(frozen, bytes) else frozen
-
-
-def identify(
-    bound: dict[str, Any], frozen: Arguments | bytes, metadata: Metadata
-) -> tuple[str, str]:
+def identify(bound: dict[str, Any], tagged: bool, metadata: Metadata) -> tuple[str, str]:
     """The digest of a call's arguments, and a short preview of them for people."""
-    tagged = isinstance(frozen, bytes) and codec.has_tags(frozen)
     data = codec.canonical(bound, untagged=not tagged)
     digest = codec.digest(data)
     if tagged:

@@ -13,9 +13,9 @@ from perdure.authoring.activity import Activity
 from perdure.authoring.calls import Step, running_execution
 from perdure.authoring.definition import Definition
 from perdure.authoring.logger import RunLogger
-from perdure.authoring.registry import registry
+from perdure.authoring.remote import RemoteActivity
 from perdure.core.execution import Execution
-from perdure.model.errors import InvalidInput, PerdureError, did_you_mean
+from perdure.model.errors import InvalidInput, PerdureError
 from perdure.model.journal import Kind
 from perdure.model.masking import Metadata
 from perdure.model.times import describe_time, to_datetime, to_micros
@@ -73,7 +73,9 @@ class WorkflowContext:
         self, activity: Activity[P, R], /, *args: P.args, **kwargs: P.kwargs
     ) -> Step[R]: ...
     @overload
-    def execute_activity(self, activity: str, /, *args: Any, **kwargs: Any) -> Step[Any]: ...
+    def execute_activity(
+        self, activity: str | RemoteActivity[Any], /, *args: Any, **kwargs: Any
+    ) -> Step[Any]: ...
     def execute_activity(self, activity: Any, /, *args: Any, **kwargs: Any) -> Step[Any]:
         """A step, by function or by name."""
         return _as_activity(activity)(*args, **kwargs)
@@ -114,11 +116,8 @@ class WorkflowContext:
 
 def _as_activity(activity: Any) -> Callable[..., Step[Any]]:
     if isinstance(activity, str):
-        name = activity
-        if (activity := registry.find("activity", name)) is None:
-            advice = did_you_mean(name, (d.name for d in registry if d.kind == "activity"))
-            raise InvalidInput(f"no activity is named {name!r}.{advice}")
-    if not isinstance(activity, Activity):
+        return RemoteActivity(activity)
+    if not isinstance(activity, Activity | RemoteActivity):
         raise InvalidInput(f"{activity!r:.60} is not decorated with @activity")
     return activity
 

@@ -15,6 +15,7 @@ from perdure.model import codec
 from perdure.model.errors import InvalidInput, PerdureError
 from perdure.model.policy import RetryPolicy
 from perdure.model.times import Duration
+from perdure.model.typed import signature_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,7 +41,7 @@ class Workflow(Definition, Generic[P, R]):
             raise InvalidInput(
                 f"workflow {self.name!r} must be an `async def`, or a class with `async def run`"
             )
-        parameters = list(inspect.signature(function).parameters.values())[self._is_class :]
+        parameters = list(signature_of(function).parameters.values())[self._is_class :]
         self._takes_context = bool(parameters) and (
             parameters[0].name == "ctx" or "WorkflowContext" in str(parameters[0].annotation)
         )

@@ -6,12 +6,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from perdure.authoring.activity import Activity
+from perdure.authoring.calls import running_execution
 from perdure.authoring.definition import Definition
 from perdure.authoring.registry import registry
 from perdure.authoring.workflow import Workflow
 from perdure.client import describing, starting
 from perdure.client.events import Trail
-from perdure.client.waiting import Waiters, read_stop
+from perdure.client.waiting import Waiters, hold_ups, read_stop
 from perdure.core.execution import TIMERS
 from perdure.model.errors import (
     InvalidInput,
@@ -20,10 +21,11 @@ from perdure.model.errors import (
     RunNotFound,
     did_you_mean,
 )
-from perdure.model.journal import Called, Entry, decode_entries
+from perdure.model.journal import Called, Entry, decode_entries, encode_entries
 from perdure.model.limits import MAX_PAGE, check_name
 from perdure.model.outcomes import result_of
 from perdure.model.records import (
+    DONE,
     Cancel,
     DefinitionInfo,
     Lane,
@@ -32,6 +34,7 @@ from perdure.model.records import (
     Resume,
     RunFilter,
     RunRecord,
+    first_turn,
     new_token,
 )
 from perdure.model.status import STOPPED, Status
@@ -68,6 +71,8 @@ class Client:
         await self.close()
 
     async def _open(self) -> Link:
+        if running_execution() is not None:
+            raise PerdureError("workflow code cannot use a Client; move that into an @activity")
         if self._link is not None:
             return self._link
         async with self._opening:
@@ -107,15 +112,28 @@ class Client:
         priority: int = 0,
         delay: Duration = 0,
         allow_unknown: bool = False,
+        connection: Any = None,
     ) -> str:
         """Returns the run's id once the start is on disk. A known `run_id` joins that run.
 
-        `allow_unknown` accepts a name that no worker has registered yet.
+        `allow_unknown` accepts a name that no worker has registered yet. With `connection`, the
+        run is stored in that open transaction, and starts only if it commits.
         """
         wait = round(to_seconds("the delay", delay) * SECOND) if delay else 0
-        link = self._link or await self._open()
+        link = await self._open()
         target = await starting.resolve(link.store, workflow, input_data, allow_unknown)
-        return await starting.start(link, target, run_id, metadata, queue, priority, wait)
+        run_id, new, created = starting.prepare(
+            link.store, target, run_id, metadata, queue, priority
+        )
+        if connection is not None:
+            start = first_turn(run_id, new, encode_entries([created]), new.created_at + wait)
+            if first := await link.store.start_within(connection, start):
+                starting.check_same_start(run_id, target, first)
+            for worker in link.workers:
+                worker.expect_work()
+        elif (await starting.submit(link, run_id, new, created, wait)).outcome is not DONE:
+            starting.check_same_start(run_id, target, await link.store.first_entry(run_id))
+        return run_id
 
     async def schedule_delayed_workflow(
         self, /, workflow: object, delay_seconds: Duration, input_data: Any = None, **options: Any
@@ -151,6 +169,10 @@ class Client:
     ) -> Any:
         """`start_workflow`, with the same options, and then `get_workflow_result`."""
         patience = None if timeout is None else to_seconds("timeout", timeout)
+        if options.get("connection") is not None:
+            raise InvalidInput(
+                "a run in your transaction starts after its commit: use start_workflow"
+            )
         run_id = await self.start_workflow(workflow, input_data, **options)
         known = workflow if isinstance(workflow, Definition) else None
         return await self._result(run_id, patience, known)
@@ -163,7 +185,7 @@ class Client:
         return await self._result(_run_id(run_id), patience, None)
 
     async def _result(self, run_id: str, timeout: float | None, known: Definition | None) -> Any:
-        link = self._link or await self._open()
+        link = await self._open()
         assert self._waiters is not None
         if timeout is None:
             lane, last = await self._waiters.wait(run_id)
@@ -183,6 +205,7 @@ class Client:
                 for stop in (await link.store.progress([run_id])).stopped:
                     return read_stop(stop)
                 (info,) = await self._describe([await self._record(run_id)])
+                info.waiting_for = await self._hold_up(run_id) or info.waiting_for
                 state = f"is {info.status}{f' ({info.waiting_for})' if info.waiting_for else ''}"
         raise TimeoutError(f"after {timeout:g}s, run {run_id} {state}") from None
 
@@ -191,7 +214,13 @@ class Client:
     async def get_workflow_status(self, run_id: str) -> RunStatus:
         run, journal, _ = await self._journal(run_id)
         peers, now = await self._peers_for([run]), (await self._open()).store.now()
-        return describing.run_status(run, journal, _definition(run.lane), peers, now)
+        status = describing.run_status(run, journal, _definition(run.lane), peers, now)
+        if run.status not in STOPPED and any(step.child_run_id for step in status.steps):
+            status.waiting_for = await self._hold_up(run_id) or status.waiting_for
+        return status
+
+    async def _hold_up(self, run_id: str) -> str | None:
+        return (await hold_ups((await self._open()).store, [run_id])).get(run_id)
 
     async def get_workflow_events(self, run_id: str) -> list[Event]:
         """The audit trail, oldest first."""
@@ -246,7 +275,6 @@ class Client:
         verdict = await link.batcher.write(Cancel(_run_id(run_id)))
         if verdict.outcome is Outcome.NOT_FOUND:
             raise RunNotFound(run_id)
-        link.wake_workers()
         return verdict.outcome is Outcome.DONE
 
     async def resume_workflow(self, run_id: str, from_step: int | str | None = None) -> None:
@@ -264,7 +292,6 @@ class Client:
             if verdict.status is not Status.SUCCESS:
                 way = "only a failed, cancelled or suspended run can be resumed"
             raise RunConflict(f"run {run_id} is {verdict.status}; {way}")
-        link.wake_workers()
 
     async def _find_step(self, run_id: str, wanted: int | str) -> int:
         history = describing.read_history((await self._journal(run_id))[1])

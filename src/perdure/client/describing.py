@@ -13,6 +13,7 @@ from perdure.model.journal import (
     Abandoned,
     Called,
     Completed,
+    Delegated,
     Entry,
     Failed,
     Resumed,
@@ -35,7 +36,7 @@ def waiting_for(run: RunRecord, peers: Sequence[Peer], now: int) -> str | None:
     if run.status in STOPPED:
         return None
     if run.due_at is not None and run.due_at <= now:
-        return unserved(run.run_id, run.lane, peers) or "a free worker"
+        return unserved(run, peers) or "a free worker"
     if run.status is Status.PENDING and run.due_at is not None:
         return f"its start time, {describe_time(run.due_at)}"
     return run.detail
@@ -47,6 +48,7 @@ def _summary(run: RunRecord, peers: Sequence[Peer], now: int) -> dict[str, Any]:
         "workflow_name": run.lane.name,
         "status": run.status,
         "queue": run.lane.queue,
+        "parent_run_id": run.parent,
         "created_at": to_datetime(run.created_at),
         "started_at": _time(run.started_at),
         "finished_at": _time(run.finished_at),
@@ -128,6 +130,9 @@ def steps_of(history: History, metadata: Metadata, run_status: Status) -> list[S
 
 
 def _update(step: StepInfo, entry: Entry, metadata: Metadata) -> None:
+    if type(entry) is Delegated:
+        step.child_run_id = entry.child
+        return
     step.due_at, step.finished_at = None, to_datetime(entry.at)
     if type(entry) is Completed:
         step.status, step.error = Status.SUCCESS, None

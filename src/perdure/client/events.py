@@ -16,6 +16,7 @@ from perdure.model.journal import (
     CancelRequested,
     Completed,
     Created,
+    Delegated,
     Ended,
     Entry,
     Failed,
@@ -79,6 +80,8 @@ class Trail:
                 return "workflow_started", {}
             case CancelRequested():
                 return "cancel_requested", {}
+            case Delegated():
+                return "step_delegated", {"step_id": entry.step, "child_run_id": entry.child}
             case Recovered():
                 return "workflow_recovered", {"worker": entry.worker}
             case Suspended():

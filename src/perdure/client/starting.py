@@ -1,7 +1,7 @@
 """Checks a request to start a run, and stores the run."""
 
-import asyncio
 import os
+from asyncio import Future
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,9 +21,8 @@ from perdure.model.records import (
     DefinitionKind,
     Lane,
     NewRun,
-    Outcome,
     Verdict,
-    enqueue,
+    first_turn,
     new_token,
 )
 from perdure.store.batcher import settle
@@ -101,45 +100,43 @@ async def resolve(store: ClientStore, workflow: object, data: Any, allow_unknown
     return Target(found.kind, found.name, found.version, queue, found.check_input(data), found)
 
 
-async def start(
-    link: Link,
+def prepare(
+    store: ClientStore,
     target: Target,
     run_id: str | None,
     metadata: Any,
     queue: str | None,
     priority: int,
-    delay: int,
-) -> str:
+) -> tuple[str, NewRun, Created]:
     if type(priority) is not int or abs(priority) > 1000:
         raise InvalidInput(f"priority must be a whole number from -1000 to 1000, not {priority!r}")
     queue = target.queue if queue is None else check_name("a queue", queue)
-    now, unique = start_time(link.store), run_id is None
-    run_id = new_run_id(now) if run_id is None else check_name("a run id", run_id)
-    new = NewRun(Lane(target.kind, target.name, target.version, queue, priority), now, new_token())
+    lane = Lane(target.kind, target.name, target.version, queue, priority)
+    now, nonce = start_time(store), new_token()
     created = Created(
         now,
         Raw(codec.dump(target.input)),
         EMPTY if metadata is None else Raw(codec.dump(as_object("metadata", metadata))),
-        new.nonce,
+        nonce,
         target.definition.origin if target.definition else "",
     )
-    stored: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+    new = NewRun(lane, now, nonce, None, run_id is None)
+    return new_run_id(now) if run_id is None else check_name("a run id", run_id), new, created
+
+
+def submit(link: Link, run_id: str, new: NewRun, created: Created, delay: int) -> Future[Verdict]:
+    stored: Future[Verdict] = link.loop.create_future()
     done = partial(settle, stored)
     for worker in () if delay else link.workers:
-        if worker.adopt(run_id, new, created, unique, done):
-            verdict = await stored
-            break
-    else:
-        link.batcher.submit(enqueue(run_id, new, encode_entries([created]), now + delay), done)
-        verdict = await stored
-        link.wake_workers()
-    if verdict.outcome is Outcome.EXISTS:
-        await _check_same_start(link.store, run_id, target)
-    return run_id
+        if worker.adopt(run_id, new, created, done):
+            return stored
+    body = encode_entries([created])
+    link.batcher.submit(first_turn(run_id, new, body, new.created_at + delay), done)
+    return stored
 
 
-async def _check_same_start(store: ClientStore, run_id: str, target: Target) -> None:
-    first = await store.first_entry(run_id)
+def check_same_start(run_id: str, target: Target, first: tuple[Lane, bytes] | None) -> None:
+    """A start may join a run with the same workflow and input, given that run's first entry."""
     if first is None:
         raise RunConflict(f"run {run_id!r} was deleted while it was being started again")
     lane, line = first

@@ -3,17 +3,38 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
+from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from perdure.authoring.activity import Activity
 from perdure.authoring.workflow import Workflow
 from perdure.client.client import Client
 from perdure.model.errors import PerdureError
+from perdure.store.interface import Borrowed
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+_Errands = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+
+
+async def _send_errand(errands: _Errands, call: Callable[[], Any]) -> Any:
+    outcome: Future[Any] = Future()
+    errands.put((call, outcome))
+    return await asyncio.wrap_future(outcome)
+
+
+def _run_errands(errands: _Errands, until: Future[Any]) -> None:
+    until.add_done_callback(lambda _: errands.put(None))
+    for call, outcome in iter(errands.get, None):
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
 
 
 def _blocking(
@@ -21,7 +42,12 @@ def _blocking(
 ) -> Callable[Concatenate["SyncClient", P], R]:
     @wraps(method)
     def call(self: "SyncClient", /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self._wait(method(self._client, *args, **kwargs))
+        if (connection := kwargs.get("connection")) is None:
+            return self._wait(method(self._client, *args, **kwargs))
+        # The caller's connection is used in the caller's thread, as some drivers insist.
+        errands: _Errands = SimpleQueue()
+        kwargs["connection"] = Borrowed(connection, partial(_send_errand, errands))
+        return self._wait(method(self._client, *args, **kwargs), errands)
 
     return call
 
@@ -70,7 +96,7 @@ class SyncClient:
             loop.call_soon_threadsafe(loop.stop)
             thread.join()
 
-    def _wait(self, work: Coroutine[Any, Any, R]) -> R:
+    def _wait(self, work: Coroutine[Any, Any, R], errands: _Errands | None = None) -> R:
         with self._lock:
             if self._running is None:
                 runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
@@ -87,6 +113,8 @@ class SyncClient:
             )
         future = asyncio.run_coroutine_threadsafe(work, loop)
         try:
+            if errands is not None:
+                _run_errands(errands, future)
             return future.result()
         except KeyboardInterrupt:
             future.cancel()

@@ -4,13 +4,22 @@ import asyncio
 import logging
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextvars import Context
+from itertools import islice
 from typing import TypeAlias
 
-from perdure.model.errors import NoWorkerWarning, PerdureError, RunNotFound, StoreUnavailable
+from perdure.model.errors import (
+    NoWorkerWarning,
+    PerdureError,
+    RunNotFound,
+    StoreUnavailable,
+    did_you_mean,
+)
 from perdure.model.journal import Entry, last_entry
-from perdure.model.records import Lane, Peer, Stop
+from perdure.model.records import Lane, Peer, RunRecord, Stop
+from perdure.model.status import Status
+from perdure.store.interface import ClientStore
 from perdure.store.link import Link, Pace
 
 log = logging.getLogger("perdure")
@@ -22,18 +31,33 @@ _MOST_PER_POLL = 500
 Waiter: TypeAlias = asyncio.Future[tuple[Lane, Entry]]
 
 
-def unserved(run_id: str, lane: Lane, peers: Iterable[Peer]) -> str | None:
+def unserved(run: RunRecord, peers: Iterable[Peer]) -> str | None:
     """Why no worker will take the run, if none will."""
-    alive = [peer for peer in peers if peer.alive]
-    if any(peer.serves(run_id, lane) for peer in alive):
+    alive, lane = [peer for peer in peers if peer.alive], run.lane
+    if any(peer.serves(run.root, lane) for peer in alive):
         return None
     what = f"the {lane.kind} {lane.name!r}"
     what += f" in version {lane.version!r}" if lane.version else ""
+    what += f" on the queue {lane.queue!r}" if lane.queue else ""
+    served = {name for peer in alive for name in peer.offer.activities if lane.kind == "activity"}
+    typo = "" if lane.name in served else did_you_mean(lane.name, served)
     return (
-        f"no live worker serves {what} on the queue {lane.queue!r}"
-        f"{'' if alive else ' (no worker is running)'}; "
-        "start one with `perdure worker --import-workflows MODULE`"
+        f"no live worker serves {what}{'' if alive else ' (no worker is running)'}; "
+        f"start one with `perdure worker --import-workflows MODULE`{typo and f'.{typo}'}"
     )
+
+
+async def hold_ups(store: ClientStore, run_ids: Sequence[str]) -> dict[str, str]:
+    """Why each of these runs will not move on by itself, for those that will not."""
+    found, reasons = await store.held_up(run_ids), {}
+    peers = await store.peers() if found else []
+    for run_id, run in found:
+        if run.status is not Status.SUSPENDED:
+            if reason := unserved(run, peers):
+                reasons[run_id] = reason
+        elif run.run_id != run_id:
+            reasons[run_id] = f"{run.lane.name} is suspended in run {run.run_id}: {run.detail}"
+    return reasons
 
 
 def read_stop(stop: Stop) -> tuple[Lane, Entry]:
@@ -49,13 +73,15 @@ class Waiters:
         self._loop = asyncio.get_running_loop()
         self._waiters: dict[str, list[Waiter]] = {}
         self._unchecked: set[str] = set()
-        self._noticed: set[Lane] = set()
+        self._noticed: set[str] = set()
         self._pace = Pace(_POLL_SECONDS)
         self._polling: asyncio.Task[None] | None = None
         link.listeners.append(self._let_go)
+        link.stop_watchers.append(self._pace.wake)
 
     async def close(self) -> None:
         self._link.listeners.remove(self._let_go)
+        self._link.stop_watchers.remove(self._pace.wake)
         self._fail(list(self._waiters), PerdureError("the client was closed"))
         if polling := self._polling:
             polling.cancel()
@@ -95,6 +121,7 @@ class Waiters:
                     waiter.set_exception(error)
 
     async def _poll_all(self) -> None:
+        self._link.listen()
         everything_at, notice_at = 0.0, time.monotonic() + _NOTICE_SECONDS
         try:
             while True:
@@ -106,27 +133,26 @@ class Waiters:
                 wanted = list(self._waiters if everything else self._unchecked)
                 self._unchecked = set()
                 wanted = [key for key in wanted if not self._is_local(key)]
-                unclaimed: dict[str, Lane] = {}
                 for start in range(0, len(wanted), _MOST_PER_POLL):
-                    unclaimed |= await self._poll(wanted[start : start + _MOST_PER_POLL])
+                    await self._poll(wanted[start : start + _MOST_PER_POLL])
                 if everything:
                     # However many wait, polling takes a bounded share of the time.
                     everything_at = began + 4 * (time.monotonic() - began)
-                    if began >= notice_at:
-                        notice_at = began + _NOTICE_SECONDS / 2
-                        await self._notice(unclaimed)
+                if began >= notice_at:
+                    await self._notice()
+                    notice_at = began + _NOTICE_SECONDS / 2 + 20 * (time.monotonic() - began)
         except Exception as error:
             self._fail(list(self._waiters), error)
         finally:
             self._polling = None
 
-    async def _poll(self, run_ids: list[str]) -> dict[str, Lane]:
+    async def _poll(self, run_ids: list[str]) -> None:
         # Only those who were waiting before the read: a later one may have resumed the run since.
         waiting = {run_id: list(self._waiters.get(run_id, ())) for run_id in run_ids}
         try:
             progress = await self._link.store.progress(run_ids)
         except StoreUnavailable:
-            return {}
+            return
         for run_id in progress.missing:
             for waiter in waiting[run_id]:
                 if not waiter.done():
@@ -139,14 +165,17 @@ class Waiters:
                         waiter.set_result(read_stop(stop))
                     except PerdureError as error:
                         waiter.set_exception(error)
-        return progress.unclaimed
 
-    async def _notice(self, unclaimed: dict[str, Lane]) -> None:
-        self._noticed &= set(unclaimed.values())
-        lanes = {lane: key for key, lane in unclaimed.items() if lane not in self._noticed}
-        peers = await self._link.store.peers() if lanes else []
-        for lane, run_id in lanes.items():
-            if reason := unserved(run_id, lane, peers):
-                self._noticed.add(lane)
+    async def _notice(self) -> None:
+        """Each reason is given once, for one of the runs that have waited longest."""
+        oldest = list(islice(self._waiters, _MOST_PER_POLL))
+        try:
+            reasons = await hold_ups(self._link.store, oldest) if oldest else {}
+        except StoreUnavailable:
+            return
+        noticed, self._noticed = self._noticed, set(reasons.values())
+        for run_id, reason in reasons.items():
+            if reason not in noticed:
+                noticed.add(reason)
                 log.warning("run %s is waiting: %s", run_id, reason)
                 warnings.warn(f"run {run_id} is waiting: {reason}", NoWorkerWarning, stacklevel=1)

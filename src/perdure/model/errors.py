@@ -20,6 +20,10 @@ class UnstorableValue(InvalidInput):
     """A value cannot be kept exactly, or is past a limit. Never retried."""
 
 
+class InvalidArguments(InvalidInput):
+    """A call by name does not fit the activity's signature. Never retried."""
+
+
 class UnreadableValue(PerdureError):
     """A stored value does not fit the classes that this process has."""
 
@@ -54,6 +58,8 @@ class ActivityAborted(PerdureError):
 
 class BusinessError(Exception):
     """An expected outcome, such as a declined card. Never retried."""
+
+    details: Any = None  # also where what was given could not be stored
 
     def __init__(self, name: str, message: str = "", details: Any = None) -> None:
         super().__init__(name, message, details)

@@ -6,7 +6,7 @@ the storage format, so a new field goes last and has a default.
 
 from collections.abc import Iterable
 from enum import StrEnum
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import msgspec
 from msgspec import Raw, Struct
@@ -22,6 +22,7 @@ class Kind(StrEnum):
     """What a workflow can ask for."""
 
     ACTIVITY = "activity"
+    CHILD = "child"
     SLEEP = "sleep"
     TIMEOUT = "timeout"
 
@@ -30,12 +31,31 @@ class Entry(Struct, array_like=True, tag_field="entry", gc=False):
     at: int
 
 
+class Parent(Struct, array_like=True):
+    run_id: str
+    step: int
+    root: str
+
+
+class RemoteCall(Struct, array_like=True):
+    """Marks a run that is one step of its parent. Its input is `[args, kwargs]`."""
+
+    key: str
+    # What the caller chose for this call, in place of the activity's own options.
+    timeout: float | None
+    policy: dict[str, Any] | None
+    # The caller had no signature to go by, so the arguments need checking.
+    by_name: bool
+
+
 class Created(Entry, tag="created"):
     input: Raw
     metadata: Raw
     seed: int
     # Where the starter's definition lives, in case two share its name.
     origin: str = ""
+    parent: Parent | None = None
+    call: RemoteCall | None = None
 
 
 class Trigger(Entry):
@@ -78,6 +98,14 @@ class Retrying(Entry, tag="retrying"):
     step: int
     failure: Failure
     due: int
+
+
+class Delegated(Entry, tag="delegated"):
+    """Another run carries the step out: a child workflow, or an activity on another worker."""
+
+    step: int
+    child: str
+    detached: bool = False
 
 
 class Abandoned(Entry, tag="abandoned"):
@@ -134,6 +162,7 @@ AnyEntry: TypeAlias = (
     | CancelRequested
     | Called
     | Retrying
+    | Delegated
     | Abandoned
     | Ended
     | Suspended

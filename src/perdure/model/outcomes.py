@@ -4,7 +4,8 @@ from typing import Any
 
 from perdure.model import codec
 from perdure.model.errors import PerdureError, WorkflowCancelled, WorkflowFailed, WorkflowSuspended
-from perdure.model.journal import Ended, Entry, Suspended
+from perdure.model.failure import Failure
+from perdure.model.journal import Completed, Ended, Entry, Failed, Suspended
 from perdure.model.status import Status
 
 
@@ -20,3 +21,13 @@ def result_of(run_id: str, last: Entry, hint: Any) -> Any:
         case Suspended():
             raise WorkflowSuspended(run_id, f"run {run_id} is suspended: {last.reason}")
     raise PerdureError(f"the journal of run {run_id!r} does not end as its status says")
+
+
+def report(run_id: str, step: int, ended: Ended) -> Entry:
+    """A child's end, as the outcome of its parent's step."""
+    if ended.status is Status.SUCCESS:
+        return Completed(ended.at, step, ended.value)
+    if ended.status is Status.FAILED and ended.failure is not None:
+        return Failed(ended.at, step, ended.failure)
+    cancelled = WorkflowCancelled(run_id, f"run {run_id} was cancelled")
+    return Failed(ended.at, step, Failure.of(cancelled))

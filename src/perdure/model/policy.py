@@ -3,10 +3,16 @@
 import random
 from dataclasses import dataclass
 
-from perdure.model.errors import BusinessError, InvalidInput, JournalTooLong, UnstorableValue
+from perdure.model.errors import (
+    BusinessError,
+    InvalidArguments,
+    InvalidInput,
+    JournalTooLong,
+    UnstorableValue,
+)
 from perdure.model.times import Duration, to_seconds
 
-_NEVER_RETRIED = (BusinessError, UnstorableValue, JournalTooLong)
+_NEVER_RETRIED = (BusinessError, InvalidArguments, UnstorableValue, JournalTooLong)
 _jitter = random.SystemRandom()
 
 

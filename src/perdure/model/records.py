@@ -10,13 +10,19 @@ from msgspec import Struct
 
 from perdure.model.status import Status
 
+PART_BYTES = 1024 * 1024
 DEFAULT_QUEUE = "default"
+# The queue of a step that is called by name: whichever one its activity declares.
+DECLARED_QUEUE = ""
 DefinitionKind: TypeAlias = Literal["workflow", "activity"]
+# A hint that there is work to claim or mail to read, or that some run has stopped.
+News: TypeAlias = Literal["work", "stop"]
 
 # A run that was held by this many workers in a row when they died is tried without its peers,
 SUSPECT_STRIKES = 2
 # and after this many it is suspended.
 MAX_STRIKES = 5
+LAST_CHANCE = MAX_STRIKES - 1
 
 
 def new_token() -> int:
@@ -40,6 +46,15 @@ def lane_id(lane: Lane) -> int:
     return int.from_bytes(sha256(key.encode()).digest()[:8]) >> 2 | 1
 
 
+class Tie(IntEnum):
+    """How a run stands to its parent."""
+
+    NONE = 0  # it has none, or the parent no longer waits for it
+    DETACHED = 1
+    ATTACHED = 2
+    RERUN = 3  # cancelled by its parent, and wanted again before it had ended
+
+
 class NewRun(Struct, gc=False):
     lane: Lane
     created_at: int
@@ -47,6 +62,22 @@ class NewRun(Struct, gc=False):
     nonce: int
     # The worker that holds it from the start, with `nonce` as its token.
     owner: str | None = None
+    # Whether its id was made up for it, so that no other run can have it.
+    fresh: bool = False
+    root: str | None = None
+    parent: str | None = None
+    parent_step: int = 0
+    tie: Tie = Tie.NONE
+
+
+class Effects(Struct):
+    """What a turn does to other runs, in the same transaction."""
+
+    children: list["Turn"] = []
+    cancels: list[str] = []
+    parent: str | None = None
+    # Journal lines for the parent's inbox.
+    reports: list[bytes] = []
 
 
 class Turn(Struct, tag="turn", gc=False):
@@ -63,6 +94,7 @@ class Turn(Struct, tag="turn", gc=False):
     mail_taken: int = 0
     progress: bool = False
     new: NewRun | None = None
+    effects: Effects | None = None
 
 
 class Cancel(Struct, tag="cancel"):
@@ -85,6 +117,9 @@ class Outcome(IntEnum):
     CANCEL_FIRST = 3  # a cancel was acknowledged, so the run may not end any other way
     NOT_FOUND = 4
     REFUSED = 5  # not in the run's present status
+
+
+DONE = Outcome.DONE
 
 
 class Verdict(Struct, array_like=True, gc=False):
@@ -123,6 +158,17 @@ class Backlog(Struct):
     suspects: bool
 
 
+class Wanted(Struct):
+    """A request to claim runs."""
+
+    lane: Lane
+    limit: int
+    suspects: bool = False
+    only: str | None = None
+    # How many workers serve the lane. Each takes its share, so that work spreads.
+    sharers: int = 1
+
+
 class Outlook(Struct):
     """What one poll tells a worker."""
 
@@ -144,8 +190,6 @@ class Progress(Struct):
 
     stopped: list[Stop]
     missing: list[str]
-    # Due, and waiting for a worker.
-    unclaimed: dict[str, Lane]
 
 
 class DefinitionInfo(Struct):
@@ -163,12 +207,14 @@ class Offer(Struct):
     """What a worker serves. With `only`, that is one run and its descendants."""
 
     workflows: list[tuple[str, str]]
-    activities: list[str]
+    # By name, with the queue that each declares.
+    activities: dict[str, str]
     queues: list[str] | None = None
     only: str | None = None
 
     def covers(self, lane: Lane) -> bool:
-        if self.queues is not None and lane.queue not in self.queues:
+        queue = lane.queue or self.activities.get(lane.name)
+        if queue and self.queues is not None and queue not in self.queues:
             return False
         if lane.kind == "activity":
             return lane.name in self.activities
@@ -187,8 +233,8 @@ class Peer(Struct):
     seen_at: int = 0
     alive: bool = True
 
-    def serves(self, run_id: str, lane: Lane) -> bool:
-        return self.alive and self.offer.only in (None, run_id) and self.offer.covers(lane)
+    def serves(self, root: str, lane: Lane) -> bool:
+        return self.alive and self.offer.only in (None, root) and self.offer.covers(lane)
 
 
 class RunRecord(Struct):
@@ -202,6 +248,9 @@ class RunRecord(Struct):
     owner: str | None
     cancel_at: int | None
     detail: str | None
+    parent: str | None
+    # The run at the top of its family, which may be itself.
+    root: str
 
 
 class RunFilter(Struct, kw_only=True):
@@ -211,6 +260,15 @@ class RunFilter(Struct, kw_only=True):
     before: str | None = None
 
 
-def enqueue(run_id: str, new: NewRun, body: bytes, due_at: int) -> Turn:
-    """The write that stores a new run for any worker to claim."""
+def first_turn(run_id: str, new: NewRun, body: bytes, due_at: int) -> Turn:
+    """The write that stores a new run: held by its owner, or else for any worker to claim."""
+    if new.owner is not None:
+        return Turn(run_id, new.nonce, 0, body, Status.RUNNING, new=new)
     return Turn(run_id, 0, 0, body, Status.PENDING, release=True, due_at=due_at, new=new)
+
+
+def split(body: bytes) -> list[bytes]:
+    """Journals and inboxes are stored in numbered parts that fit any database's packets."""
+    if len(body) <= PART_BYTES:
+        return [body] if body else []
+    return [body[start : start + PART_BYTES] for start in range(0, len(body), PART_BYTES)]

@@ -64,5 +64,20 @@ def is_textual(cls: type) -> bool:
     return cls.__module__ in _TEXTUAL_MODULES and not issubclass(cls, BaseException)
 
 
+class Secret:
+    """Stands in for a value of pydantic's secret types in a process that has not imported them."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def get_secret_value(self) -> Any:
+        return self._value
+
+    def __repr__(self) -> str:
+        return "***"
+
+
 def is_secret(cls: type) -> bool:
-    return cls.__module__ == "pydantic.types" and hasattr(cls, "get_secret_value")
+    return cls is Secret or (
+        cls.__module__ == "pydantic.types" and hasattr(cls, "get_secret_value")
+    )

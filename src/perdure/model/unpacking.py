@@ -7,7 +7,7 @@ from typing import Any
 from perdure.model.classes import build_record, find_class, find_exception, record_fields
 from perdure.model.exceptions import rebuild_error
 from perdure.model.packing import COLLECTIONS, MAPPINGS
-from perdure.model.scalars import READERS, is_secret, is_textual
+from perdure.model.scalars import READERS, Secret, is_secret, is_textual
 
 _COLLECTIONS = {tag: cls for cls, tag in COLLECTIONS.items()}
 _MAPPINGS = {tag: cls for cls, tag in reversed(MAPPINGS.items())}
@@ -46,7 +46,7 @@ class Unpacker:
             return self._instance(packed, inner)
         except Exception as error:
             self.problem = self.problem or f"{packed.get('class', tag)}: {error}"
-            return inner
+            return Secret(inner) if tag == "secret" else inner
 
     def _values(self, packed: dict[str, Any]) -> dict[str, Any]:
         return {key: self.unpack(item) for key, item in packed.items()}

@@ -15,6 +15,7 @@ class RunInfo(Struct, kw_only=True):
     workflow_name: str
     status: Status
     queue: str
+    parent_run_id: str | None
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
@@ -37,6 +38,8 @@ class StepInfo(Struct, kw_only=True):
     # When a timer fires, or the next attempt starts.
     due_at: datetime | None = None
     error: str | None = None
+    # The run that carries it out: a child workflow, or an activity on another worker.
+    child_run_id: str | None = None
 
 
 class RunStatus(RunInfo, kw_only=True):

@@ -1,21 +1,31 @@
 """What clients and workers need from a store. Every call is safe to repeat."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from perdure.model.records import (
     Claim,
     DefinitionInfo,
     Lane,
+    News,
     Offer,
     Outlook,
     Peer,
     Progress,
     RunFilter,
     RunRecord,
+    Turn,
     Verdict,
+    Wanted,
     Write,
 )
+
+
+class Borrowed(NamedTuple):
+    """A caller's connection, and the way to make a call in the thread that it belongs to."""
+
+    connection: Any
+    caller: Callable[[Callable[[], Any]], Awaitable[Any]]
 
 
 class BaseStore(Protocol):
@@ -27,6 +37,9 @@ class BaseStore(Protocol):
 
     async def peers(self) -> list[Peer]:
         """The registered workers, dead ones included until they are reaped."""
+
+    def listen(self, tell: Callable[[News], None]) -> None:
+        """Pass on hints that it is worth polling now. Any of them may be lost."""
 
     async def close(self) -> None: ...
 
@@ -42,9 +55,7 @@ class WorkerStore(BaseStore, Protocol):
 
     async def poll(self, worker_id: str, offer: Offer) -> Outlook: ...
 
-    async def claim(
-        self, worker_id: str, lane: Lane, limit: int, suspects: bool, only: str | None
-    ) -> list[Claim]: ...
+    async def claim(self, worker_id: str, wanted: Wanted) -> list[Claim]: ...
 
     async def held(self, worker_id: str) -> dict[str, int]:
         """The token of each run that the store has down as this worker's."""
@@ -71,6 +82,12 @@ class ClientStore(BaseStore, Protocol):
     async def list_runs(self, wanted: RunFilter) -> list[RunRecord]: ...
 
     async def progress(self, run_ids: Sequence[str]) -> Progress: ...
+
+    async def held_up(self, run_ids: Sequence[str]) -> list[tuple[str, RunRecord]]:
+        """For each run, some that wait for a worker or a repair: itself, or those it waits for."""
+
+    async def start_within(self, connection: Any, start: Turn) -> tuple[Lane, bytes] | None:
+        """Store a run in the caller's transaction. If its id is taken, that run's first entry."""
 
     async def definitions(self, name: str | None = None) -> list[DefinitionInfo]:
         """Oldest registration first."""

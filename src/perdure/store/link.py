@@ -8,7 +8,7 @@ from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from perdure.model.journal import Created, Entry
-from perdure.model.records import Lane, NewRun
+from perdure.model.records import Lane, NewRun, News
 from perdure.store.batcher import Batcher, Done
 from perdure.store.interface import Store
 from perdure.store.url import DatabaseUrl
@@ -19,23 +19,38 @@ _CLOSE_SECONDS = 10.0
 class LocalWorker(Protocol):
     """A worker in this process. Knowing of it saves a claim and a poll; nothing depends on it."""
 
-    def adopt(self, run_id: str, new: NewRun, created: Created, unique: bool, done: Done) -> bool:
+    def adopt(self, run_id: str, new: NewRun, created: Created, done: Done) -> bool:
         """Store a new run as already held, if there is room for it."""
 
     def holds(self, run_id: str) -> bool: ...
 
     def wake(self) -> None: ...
 
+    def expect_work(self) -> None:
+        """Poll often for a moment, since no hint will come."""
+
 
 class Link:
     def __init__(self, url: DatabaseUrl, store: Store) -> None:
         self.url = url
         self.store = store
+        self.loop = asyncio.get_running_loop()
         self.batcher = Batcher(store)
         self.workers: list[LocalWorker] = []
         # Told when a local worker lets go of a run, with its last entry if it has stopped.
         self.listeners: list[Callable[[str, Lane, Entry | None], None]] = []
+        self.stop_watchers: list[Callable[[], None]] = []
         self._users = 0
+
+    def listen(self) -> None:
+        self.store.listen(self._hear)
+
+    def _hear(self, news: News) -> None:
+        if news == "work":
+            self.wake_workers()
+        else:
+            for watcher in self.stop_watchers:
+                watcher()
 
     def wake_workers(self) -> None:
         for worker in self.workers:

@@ -8,13 +8,24 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
+from perdure.authoring.activity import Activity
 from perdure.authoring.definition import Definition
 from perdure.authoring.registry import Registry
+from perdure.authoring.registry import registry as imported
+from perdure.core.command import Command
 from perdure.core.execution import Execution, Interrupted
 from perdure.model.journal import Created, Entry, encode_entries
-from perdure.model.records import SUSPECT_STRIKES, Claim, Lane, NewRun, Outcome, Turn, Verdict
-from perdure.model.status import Status
-from perdure.model.times import SECOND
+from perdure.model.records import (
+    DONE,
+    SUSPECT_STRIKES,
+    Claim,
+    DefinitionKind,
+    Lane,
+    NewRun,
+    Verdict,
+    first_turn,
+    split,
+)
 from perdure.store.batcher import Done
 from perdure.store.link import Link, Pace
 from perdure.worker.recovery import NeedsRepair
@@ -41,6 +52,7 @@ class Host:
         self.steps = Steps(settings.most_activities, settings.most_threads, self.now, dying)
         self.worker_id = ""
         self.accepting = False
+        self.threaded: set[str] = set()  # the names of `def` activities
         self.runs: dict[str, HotRun] = {}
         # Runs that are waiting, which give up their slots when others need them.
         self.idle: dict[HotRun, None] = {}
@@ -49,17 +61,40 @@ class Host:
         # All mail that was sent before this time has been read.
         self.mail_checked_at = 0
         self.awaiting_mail_check: list[HotRun] = []
-        self.starved = False
-        self.reserved = 0
+        # The kinds of run that are waiting in the store for lack of room here.
+        self.starved: set[DefinitionKind] = set()
+        # Slots in use or about to be. A run of one step counts as an activity, not as a workflow.
+        self.taken: dict[DefinitionKind, int] = {"workflow": 0, "activity": 0}
         self.emptied = asyncio.Event()
         self._scheduled: dict[HotRun, None] = {}
         self._to_unload: deque[Execution] = deque()
         self._pumping = False
         self._tasks: set[asyncio.Task[None]] = set()
 
-    @property
-    def room(self) -> int:
-        return self.settings.most_workflows - len(self.runs) - self.reserved
+    def room_for(self, lane: Lane) -> int:
+        settings = self.settings
+        if lane.kind == "workflow":
+            return settings.most_workflows - self.taken["workflow"]
+        is_async = lane.name not in self.threaded
+        most = settings.most_activities if is_async else settings.most_threads
+        return most - max(self.taken["activity"], self.steps.load(is_async))
+
+    def serves(self, queue: str | None) -> bool:
+        return not queue or self.settings.queues is None or queue in self.settings.queues
+
+    def takes(self, command: Command) -> bool:
+        """Whether the step runs here. One that was called by name gets its code."""
+        callee, frozen = command.detail
+        if type(callee) is Activity:
+            return self.serves(callee.queue) and (
+                self.registry is imported
+                or self.registry.find("activity", callee.name, "", callee.origin) is not None
+            )
+        found = self.registry.find("activity", callee.name)
+        if not isinstance(found, Activity) or not self.serves(callee.queue or found.queue):
+            return False
+        command.detail = found.as_called(callee.chosen_timeout, callee.chosen_policy, True), frozen
+        return True
 
     def definition(self, lane: Lane, created: Created) -> Definition:
         found = self.registry.find(lane.kind, lane.name, lane.version, created.origin)
@@ -69,23 +104,29 @@ class Host:
 
     # Runs come
 
-    def adopt(self, run_id: str, new: NewRun, created: Created, unique: bool, done: Done) -> bool:
-        lane, settings = new.lane, self.settings
+    def lease(self, run_id: str, new: NewRun, origin: str) -> tuple[HotRun, Definition] | None:
+        """Mark a run that is about to be stored as held here, if there is room for it."""
+        lane = new.lane
         if (
             not self.accepting
-            or self.starved  # older runs are waiting
-            or self.room <= 0
+            or lane.kind in self.starved  # older runs come first
+            or self.room_for(lane) <= 0
             or run_id in self.runs
-            or settings.only not in (None, run_id)
-            or (settings.queues is not None and lane.queue not in settings.queues)
+            or self.settings.only not in (None, new.root or run_id)
+            or not self.serves(lane.queue)
         ):
-            return False
-        definition = self.registry.find(lane.kind, lane.name, lane.version, created.origin)
-        if definition is None:
-            return False
+            return None
+        definition = self.registry.find(lane.kind, lane.name, lane.version, origin)
+        if definition is None or not self.serves(lane.queue or definition.queue):
+            return None
         new.owner = self.worker_id
-        run = self.runs[run_id] = HotRun(self, run_id, lane, new.nonce)
-        if unique:
+        return self._add(run_id, lane, new.nonce), definition
+
+    def adopt(self, run_id: str, new: NewRun, created: Created, done: Done) -> bool:
+        if (leased := self.lease(run_id, new, created.origin)) is None:
+            return False
+        run, definition = leased
+        if new.fresh:
             run.begin(definition, new, created, done)
             self.schedule(run)
             return True
@@ -93,25 +134,34 @@ class Host:
         # The id may be taken, so none of the workflow's code runs until the row is ours.
         def stored(result: Verdict | Exception) -> None:
             done(result)
-            if isinstance(result, Exception) or result.outcome is not Outcome.DONE:
-                self.let_go(run)
-            else:
-                run.take_over(Claim(run_id, lane, run.token, result.seq, 0, False, body, 0, None))
-                self.schedule(run)
+            self.settle_lease(run, body, isinstance(result, Verdict) and result.outcome is DONE)
 
         body = encode_entries([created])
-        self.link.batcher.submit(Turn(run_id, run.token, 0, body, Status.RUNNING, new=new), stored)
+        self.link.batcher.submit(first_turn(run_id, new, body, new.created_at), stored)
         return True
+
+    def settle_lease(self, run: HotRun, journal: bytes, stored: bool) -> None:
+        if stored:
+            seq = len(split(journal))
+            run.take_over(Claim(run.run_id, run.lane, run.token, seq, 0, False, journal, 0, None))
+            self.schedule(run)
+        else:
+            self.let_go(run)
 
     def take(self, claim: Claim) -> None:
         if stale := self.runs.get(claim.run_id):
             self.let_go(stale)
-        run = self.runs[claim.run_id] = HotRun(self, claim.run_id, claim.lane, claim.token)
+        run = self._add(claim.run_id, claim.lane, claim.token)
         run.must_leave = self.steps.paused
         if claim.strikes >= SUSPECT_STRIKES:
             self.suspects[run] = time.monotonic(), claim.strikes
         run.take_over(claim)
         self.schedule(run)
+
+    def _add(self, run_id: str, lane: Lane, token: int) -> HotRun:
+        run = self.runs[run_id] = HotRun(self, run_id, lane, token)
+        self.taken[lane.kind] += 1
+        return run
 
     def holds(self, run_id: str) -> bool:
         return run_id in self.runs
@@ -119,17 +169,20 @@ class Host:
     def wake(self) -> None:
         self.pace.wake()
 
+    def expect_work(self) -> None:
+        self.pace.news()
+        self.pace.wake()
+
     # Runs go
 
-    def let_go(self, run: HotRun, last: Entry | None = None, due_at: int | None = None) -> None:
+    def let_go(self, run: HotRun, last: Entry | None = None) -> None:
         run.discard()
         self.idle.pop(run, None)
         if self.runs.get(run.run_id) is run:
             del self.runs[run.run_id]
+            self.taken[run.lane.kind] -= 1
         if self.suspects.pop(run, None) or self.starved:
             self.wake()
-        if due_at is not None and due_at < self.now() + self.settings.poll_interval * SECOND:
-            self.link.wake_workers()
         for listener in self.link.listeners:
             listener(run.run_id, run.lane, last)
         if not self.runs:

@@ -64,6 +64,15 @@ class Mailbox:
             entries.append(entry)
         return entries
 
+    def take_messages(self) -> list[Entry]:
+        """All but a cancel."""
+        messages = [message for message, _ in self._messages]
+        if messages:
+            self.taken = self._messages[-1][1]
+            self._messages.clear()
+        self._catch_up()
+        return messages
+
     def _catch_up(self) -> None:
         # A cancel takes a number without a part, so numbers can be left over.
         if self._cancel is None and not self._messages:

@@ -6,7 +6,7 @@ import socket
 import time
 
 from perdure.model.errors import StoreError
-from perdure.model.records import MAX_STRIKES, Backlog, Offer, Peer
+from perdure.model.records import DECLARED_QUEUE, LAST_CHANCE, Backlog, Offer, Peer, Wanted
 from perdure.model.times import SECOND
 from perdure.worker.heartbeat import Heartbeat
 from perdure.worker.host import Host
@@ -15,9 +15,11 @@ log = logging.getLogger("perdure")
 
 _MOST_PER_CLAIM = 256
 _PEER_CHECK_SECONDS = 0.4
+_SHARE_SECONDS = 0.005
 _AUDIT_SECONDS = 2.0
 # A suspect has this long to make progress or kill the worker before the next one joins it.
 _TRIAL_SECONDS = 5.0
+_LAST_TRIAL_SECONDS = 60.0
 
 
 class Poller:
@@ -25,8 +27,10 @@ class Poller:
         self._host = host
         self._store = host.link.store
         self._heartbeat: Heartbeat | None = None
-        self._offer = Offer([], [])
+        self._offer = Offer([], {})
         self._offered = -1
+        self._suspects_tried = 0
+        self._peers: list[Peer] = []
         self._started_at = host.now()
         self._peer_check_at = self._audit_at = self._sweep_at = 0.0
 
@@ -53,10 +57,11 @@ class Poller:
         changes, definitions = host.registry.changes, list(host.registry)
         self._offer = Offer(
             [(d.name, d.version) for d in definitions if d.kind == "workflow"],
-            [d.name for d in definitions if d.kind == "activity"],
+            {d.name: d.queue or DECLARED_QUEUE for d in definitions if d.kind == "activity"},
             settings.queues,
             settings.only,
         )
+        host.threaded = {d.name for d in definitions if not getattr(d, "is_async", True)}
         lease, place = round(settings.lease * SECOND), (socket.gethostname(), os.getpid())
         peer = Peer(host.worker_id, *place, self._started_at, lease, self._offer)
         await self._store.register(peer, [definition.info for definition in definitions])
@@ -92,44 +97,50 @@ class Poller:
         due = [backlog for backlog in outlook.backlogs if backlog.due_at <= outlook.at]
         if await self._claim(due):
             host.pace.news()
-            if host.room > 0:
-                return 0
+            # A pause lets the others take their shares.
+            return _SHARE_SECONDS if self._peers else 0
         later = [backlog.due_at for backlog in outlook.backlogs if backlog.due_at > outlook.at]
         return (min(later, default=float("inf")) - host.now()) / SECOND
 
     async def _claim(self, due: list[Backlog]) -> int:
-        host, claimed = self._host, 0
+        host, claimed, starved = self._host, 0, set()
         due.sort(key=lambda backlog: (-backlog.lane.priority, backlog.due_at))
-        starved = False
         for backlog in due:
-            if backlog.suspects and not self._may_try_a_suspect():
-                continue
-            limit = min(host.room, 1 if backlog.suspects else _MOST_PER_CLAIM)
+            lane = backlog.lane
+            limit = min(
+                host.room_for(lane), self._trial_size() if backlog.suspects else _MOST_PER_CLAIM
+            )
             claims = []
             if limit > 0 and host.accepting:
-                host.reserved = limit
+                sharers = 1 + sum(peer.serves("", lane) for peer in self._peers)
+                wanted = Wanted(lane, limit, backlog.suspects, host.settings.only, sharers)
+                host.taken[lane.kind] += limit
                 try:
-                    claims = await self._store.claim(
-                        host.worker_id, backlog.lane, limit, backlog.suspects, host.settings.only
-                    )
+                    claims = await self._store.claim(host.worker_id, wanted)
                 finally:
-                    host.reserved = 0
+                    host.taken[lane.kind] -= limit
             for claim in claims:
                 host.take(claim)
             claimed += len(claims)
-            starved = starved or (len(claims) >= limit and not backlog.suspects)
+            if backlog.suspects and claims:
+                self._suspects_tried += len(claims)
+            if len(claims) >= limit and not backlog.suspects:
+                starved.add(lane.kind)
+                if host.room_for(lane) <= 0:
+                    host.send_away([run for run in host.idle if run.lane.kind == lane.kind])
         host.starved = starved
-        if starved and host.room <= 0:
-            host.send_away(list(host.idle))
         return claimed
 
-    def _may_try_a_suspect(self) -> bool:
-        """One at a time, so that a run which kills workers does not take others down with it."""
+    def _trial_size(self) -> int:
+        """Suspects come back one at first, then in growing groups, each after the last one's trial.
+
+        So a run that kills workers takes few others down with it, and none of them for good.
+        """
         now = time.monotonic()
-        return all(
-            strikes < MAX_STRIKES - 1 and now > since + _TRIAL_SECONDS
-            for since, strikes in self._host.suspects.values()
-        )
+        for since, strikes in self._host.suspects.values():
+            if now < since + (_LAST_TRIAL_SECONDS if strikes >= LAST_CHANCE else _TRIAL_SECONDS):
+                return 0
+        return min(max(self._suspects_tried, 1), _MOST_PER_CLAIM)
 
     async def _keep_house(self) -> None:
         host, now = self._host, time.monotonic()
@@ -156,6 +167,7 @@ class Poller:
         others = [peer for peer in peers if peer.worker_id != host.worker_id]
         if len(others) == len(peers) and self._heartbeat is not None:
             self._heartbeat.lost = True
+        self._peers = [peer for peer in others if peer.alive]
         dead = [p.worker_id for p in others if not p.alive and (steady or not p.seen_at)]
         if dead or now >= self._sweep_at:
             self._sweep_at = now + host.settings.lease

@@ -7,28 +7,27 @@ from typing import TYPE_CHECKING
 
 from perdure.authoring.definition import Definition
 from perdure.core.command import Command, describe
-from perdure.core.execution import Execution, Interrupted
-from perdure.core.mismatch import Mismatch
+from perdure.core.execution import TIMERS, Execution, Interrupted
 from perdure.model.errors import StoreUnavailable
-from perdure.model.exceptions import error_message, readable
+from perdure.model.exceptions import readable
 from perdure.model.history import History
 from perdure.model.journal import (
     Called,
     CancelRequested,
     Completed,
     Created,
+    Delegated,
     Ended,
     Entry,
     Failed,
-    Kind,
     Recovered,
     Started,
     Suspended,
     decode_entries,
     encode_entries,
 )
-from perdure.model.masking import Metadata
 from perdure.model.records import (
+    DONE,
     MAX_STRIKES,
     Claim,
     Lane,
@@ -37,15 +36,15 @@ from perdure.model.records import (
     Outcome,
     Turn,
     Verdict,
-    enqueue,
+    first_turn,
 )
-from perdure.model.status import Status
+from perdure.model.status import CANCELLED, PENDING, RUNNING, STOPPED, WAITING, Status
 from perdure.model.times import SECOND, describe_time
 from perdure.store.batcher import Done
+from perdure.worker.family import Family
 from perdure.worker.mailbox import Mailbox
-from perdure.worker.recovery import NeedsRepair, quarantine, restore
+from perdure.worker.recovery import quarantine, restore, why_suspended
 from perdure.worker.steps import Attempt
-from perdure.worker.watchdog import PATIENCE_SECONDS
 
 if TYPE_CHECKING:
     from perdure.worker.host import Host
@@ -56,6 +55,7 @@ log = logging.getLogger("perdure")
 _GRACE = SECOND
 _GRACE_PER_ENTRY = 200
 _LONGEST_DETAIL = 2000
+_OUTCOMES = frozenset({Completed, Failed})
 
 
 class HotRun:
@@ -74,11 +74,12 @@ class HotRun:
         self._new: tuple[NewRun, Done] | None = None
         self._execution: Execution | None = None
         self._definition: Definition | None = None
-        self._retries = 0
+        self._family: Family | None = None
+        self._retries = self._last_old_step = 0
         self._turn: Turn | None = None
         self._entries: Sequence[Entry] = ()
-        self._to_start: list[Command] = []
-        self._stored: tuple[Status, str | None] = Status.RUNNING, None
+        self._to_start: Sequence[Command] = ()
+        self._stored_detail: str | None = None
         self._active_at = 0
         self._alarm: asyncio.TimerHandle | None = None
         self._gone = False
@@ -93,7 +94,9 @@ class HotRun:
         execution.position = 1
 
     def take_over(self, claim: Claim) -> None:
-        self._claim, self._seq, self._mailbox = claim, claim.seq, Mailbox(claim.mail_taken)
+        self._claim, self._seq = claim, claim.seq
+        if claim.mail_taken or self._mailbox.taken:
+            self._mailbox = Mailbox(claim.mail_taken)
         if claim.mail is not None:
             self._mailbox.add(claim.mail)
 
@@ -110,7 +113,7 @@ class HotRun:
 
     def advance(self) -> None:
         """Deliver all that has happened and submit what follows. Call it from a plain callback."""
-        if self._turn is not None or self._gone or not (self._claim or self._execution):
+        if self._turn is not None or self._gone or not (self._execution or self._claim):
             return
         watchdog, now = self._host.watchdog, self._host.now()
         try:
@@ -122,14 +125,15 @@ class HotRun:
                 self._deliver(execution, now)
             finally:
                 watchdog.leave()
-        except (Exception, Interrupted) as error:
-            watchdog.leave()
-            self._suspend(error, now)
-        else:
+            if execution.issued:
+                self._dispatch(execution, now)
             if execution.ended is None:
                 self._go_on(execution, now)
             else:
                 self._end(execution, execution.ended, now)
+        except (Exception, Interrupted) as error:
+            watchdog.leave()
+            self._suspend(error, now)
 
     def _open(self, definition: Definition, created: Created) -> Execution:
         self._definition = definition
@@ -139,29 +143,37 @@ class HotRun:
     def _load(self, claim: Claim, now: int) -> bool:
         """False if that has settled it, and no code needs to run."""
         history = History(decode_entries(claim.journal))
-        ended = history.ended
-        if ended is not None and ended.retry_at is not None and history.resume is None:
-            if self._mailbox.cancel_at is not None:
-                last = Ended(now, Status.CANCELLED, cut=ended.cut, redo=ended.redo)
-                self._submit([CancelRequested(now), last], Status.CANCELLED, release=True)
+        created, ended, self._family = history.created, history.ended, None
+        if created.parent or any(type(entry) is Delegated for entry in history.entries):
+            self._family = Family(self._host, self.run_id, self.lane, created)
+        late: list[Entry] = []
+        if ended is not None:
+            if ended.retry_at is not None and self._mailbox.cancel_at is not None:
+                last = Ended(now, CANCELLED, cut=ended.cut, redo=ended.redo)
+                self._submit([*self._mailbox.take_all(), last], CANCELLED, release=True)
                 return False
-            if ended.retry_at > now:
-                self._wait_for_retry(self._mailbox.take_all(), ended.retry_at)
+            # Mail that came after the end belongs to what a rewind goes through.
+            late = self._mailbox.take_messages()
+            if ended.retry_at is not None and ended.retry_at > now and history.resume is None:
+                self._wait_for_retry(late, ended.retry_at)
                 return False
         if claim.strikes >= MAX_STRIKES:
             raise quarantine(self.run_id, history, claim.strikes)
-        self._retries = history.retries
-        execution = self._open(self._host.definition(self.lane, history.created), history.created)
+        self._retries, self._last_old_step = history.retries, history.last_step
+        execution = self._open(self._host.definition(self.lane, created), created)
         self._host.watchdog.watched = execution
         interrupted = claim.interrupted and history.resume is None
-        restore(execution, history, now)
+        if self._family is not None:
+            self._family.recall(history)
+        if restore(execution, history, late, now) and self._family is not None:
+            self._family.rewound(execution, history)
         if interrupted:
             execution.deliver(Recovered(now, self._host.worker_id))
         self._claim = None
         return True
 
     def _deliver(self, execution: Execution, now: int) -> None:
-        mailbox, checked_at = self._mailbox, self._host.mail_checked_at
+        mailbox = self._mailbox
         if execution.main is None:
             assert self._definition is not None
             retries = self._definition.run_policy.max_retries
@@ -169,12 +181,14 @@ class HotRun:
         while execution.ended is None:
             entry, timer = mailbox.peek(), execution.next_due()
             # A timer waits until the mail that was sent before its time has been read.
-            if timer and timer.due and timer.due <= min(checked_at, entry.at if entry else now):
-                if timer.kind is Kind.ACTIVITY:
+            if timer and (timer.due or 0) <= min(
+                self._host.mail_checked_at, entry.at if entry else now
+            ):
+                if timer.kind in TIMERS:
+                    execution.deliver(Completed(now, timer.step))
+                else:
                     timer.due = None
                     execution.issued.append(timer)
-                else:
-                    execution.deliver(Completed(now, timer.step))
             elif entry is None:
                 return
             else:
@@ -183,40 +197,58 @@ class HotRun:
                     entry.at = now
                     execution.deliver(entry)
         # Work that got done beside the failure is on record for a retry.
-        while mailbox.outcomes:
-            execution.entries.append(mailbox.outcomes.popleft())
+        execution.entries += mailbox.outcomes
+
+    def _dispatch(self, execution: Execution, now: int) -> None:
+        """Decide where each new step runs. None starts before the commit."""
+        issued, execution.issued = execution.issued, []
+        family, here = self._family, {}
+        for command in issued:
+            if command.kind in TIMERS or command.done():
+                continue
+            if not (family and family.has_delegated(command.step)):
+                if command.due is not None:
+                    continue  # a retry that is not due yet
+                if self.lane.kind == "activity" or self._host.takes(command):
+                    here[command.step] = command
+                    continue
+            if family is None:
+                family = self._family = Family(
+                    self._host, self.run_id, self.lane, execution.created
+                )
+            family.delegate(execution, command, now, is_new=command.step > self._last_old_step)
+        self._to_start = list(here.values())
 
     # Deciding what to store
 
     def _go_on(self, execution: Execution, now: int) -> None:
         host, entries = self._host, execution.entries
-        starting = {
-            c.step: c for c in execution.issued if c.kind is Kind.ACTIVITY and c.due is None
-        }
-        self._to_start = [command for command in starting.values() if not command.done()]
-        execution.entries, execution.issued = [], []
         if entries:
-            self._active_at = now
+            execution.entries, self._active_at = [], now
         timer = execution.next_due()
-        due = timer.due if timer else None
-        running = (a for a in self.attempts.values() if not a.command.done())
-        if self._to_start or (self.attempts and any(running)):
+        alarm = due = timer.due if timer else None
+        if self._to_start or any(not a.command.done() for a in self.attempts.values()):
             if host.steps.paused and not any(a in host.steps.tasks for a in self.attempts.values()):
-                self._submit(entries, Status.PENDING, release=True, due_at=now)
+                self._submit(entries, PENDING, release=True, due_at=now)
                 return
-            status, detail, alarm = Status.RUNNING, None, due
-            host.idle.pop(self, None)
+            status, detail = RUNNING, None
+            if host.idle:
+                host.idle.pop(self, None)
         else:
-            status, detail = Status.WAITING, _waiting_for(timer)
+            status, detail = WAITING, _waiting_for(execution, timer)
             self._active_at = self._active_at or now
             leave_at = self._active_at + _GRACE + _GRACE_PER_ENTRY * execution.position
-            if self.must_leave or now >= leave_at or (due is not None and due > leave_at):
+            only_sleeps = due is not None and all(
+                c.kind in TIMERS or c.due for c in execution.pending.values()
+            )
+            if self.must_leave or now >= leave_at or (only_sleeps and due and due > leave_at):
                 self._submit(entries, status, release=True, due_at=due, detail=detail)
                 return
-            alarm = due or leave_at
+            alarm = min(due or leave_at, leave_at)
             host.idle[self] = None
-        self._set_alarm(alarm, now)
-        if entries or self._to_start or self._stored != (status, detail):
+        if alarm is not None or self._alarm is not None:
+            self._set_alarm(alarm, now)
+        if entries or self._to_start or self._stored_detail != detail:
             self._submit(entries, status, detail=detail)
 
     def _set_alarm(self, at: int | None, now: int) -> None:
@@ -224,16 +256,16 @@ class HotRun:
             self._alarm.cancel()
             self._alarm = None
         if at is not None:
-            delay = (at - now) / SECOND
-            self._alarm = self._host.loop.call_later(
-                delay, self._host.check_mail_then_advance, self
+            host = self._host
+            self._alarm = host.loop.call_later(
+                (at - now) / SECOND, host.check_mail_then_advance, self
             )
 
     def _end(self, execution: Execution, ended: Ended, now: int) -> None:
         ended.at = now
         entries, error = [*execution.entries, ended], execution.error
         detail = None
-        if ended.status is Status.FAILED and error is not None and ended.failure is not None:
+        if error is not None and ended.failure is not None and ended.status is Status.FAILED:
             assert self._definition is not None
             detail = ended.summary = execution.metadata.scrub(ended.failure.summary)
             delay = self._definition.run_policy.delay_after(error, self._retries + 1)
@@ -247,26 +279,18 @@ class HotRun:
 
     def _wait_for_retry(self, entries: list[Entry], at: int) -> None:
         detail = f"a retry of the workflow at {describe_time(at)}"
-        self._submit(entries, Status.WAITING, release=True, due_at=at, detail=detail)
+        self._submit(entries, WAITING, release=True, due_at=at, detail=detail)
 
     def _suspend(self, error: BaseException, now: int) -> None:
-        again = f"`perdure resume {self.run_id}`"
-        if isinstance(error, Interrupted):
-            reason = (
-                f"its code ran for {PATIENCE_SECONDS}s without awaiting, at "
-                f"{self._host.watchdog.culprit}. End the loop or move the work into an @activity, "
-                f"then run {again}."
-            )
-        elif isinstance(error, Mismatch | NeedsRepair):
-            reason = str(error)
-        else:
-            cause = f"{type(error).__name__}: {error_message(error)}"
-            reason = f"it cannot go on ({cause}). Once that is mended, run {again}."
         execution = self._execution
-        reason = readable((execution.metadata if execution else Metadata()).scrub(reason))
+        reason = why_suspended(self.run_id, error, self._host.watchdog.culprit)
+        reason = readable(execution.metadata.scrub(reason) if execution else reason)
         log.error("run %s of %s is suspended: %s", self.run_id, self.lane.name, reason)
         # Half a replay or rewind is worth nothing, but an outcome that has arrived is kept.
-        kept = execution.entries if execution and self._claim is None else []
+        if execution is not None and self._claim is None:
+            kept = execution.entries
+        else:
+            kept, self._family, self._mailbox = [], None, Mailbox(0)
         self._submit([*kept, Suspended(now, reason)], Status.SUSPENDED, release=True, detail=reason)
 
     def _submit(
@@ -278,9 +302,8 @@ class HotRun:
         due_at: int | None = None,
         detail: str | None = None,
     ) -> None:
-        progress = status is Status.WAITING or any(type(e) in _OUTCOMES for e in entries)
-        self._entries = entries
-        self._turn = Turn(
+        self._entries, self._stored_detail = entries, detail
+        turn = self._turn = Turn(
             self.run_id,
             self.token,
             self._seq,
@@ -290,28 +313,33 @@ class HotRun:
             due_at,
             detail and readable(detail, _LONGEST_DETAIL),
             self._mailbox.taken,
-            progress,
+            status is WAITING or not _OUTCOMES.isdisjoint(map(type, entries)),
             self._new[0] if self._new else None,
+            self._family.effects(entries) if self._family else None,
         )
-        self._stored = status, detail
-        self._host.link.batcher.submit(self._turn, self._committed)
+        self._host.link.batcher.submit(turn, self._committed)
 
     # After the commit
 
     def _committed(self, result: Verdict | Exception) -> None:
         turn, host = self._turn, self._host
         assert turn is not None
+        if isinstance(result, StoreUnavailable) and not (self._gone or turn.new):
+            host.link.batcher.submit(turn, self._committed)
+            return
+        stored = type(result) is Verdict and result.outcome is DONE
         if self._new is not None:
             (_, tell_starter), self._new = self._new, None
             tell_starter(result)
-        if isinstance(result, Exception):
-            self._not_committed(turn, result)
-        elif result.outcome is Outcome.DONE and turn.release:
-            stopped = turn.due_at is None and turn.status is not Status.WAITING
-            host.let_go(self, self._entries[-1] if stopped else None, turn.due_at)
+        if self._family is not None:
+            self._family.settle(stored)
+        if stored and turn.release:
+            host.let_go(self, self._entries[-1] if turn.status in STOPPED else None)
         elif self._gone:
             return
-        elif result.outcome is Outcome.DONE:
+        elif isinstance(result, Exception):
+            self._not_committed(turn, result)
+        elif stored:
             self._seq, self._turn, self._entries = result.seq, None, ()
             self._act(turn)
         elif result.outcome is Outcome.CANCEL_FIRST:
@@ -331,32 +359,27 @@ class HotRun:
         for command in self._to_start:
             attempt = self.attempts[command.step] = Attempt(execution, command, self._attempt_ended)
             host.steps.start(attempt)
-        self._to_start = []
-        if turn.progress and self in host.suspects:
+        self._to_start = ()
+        if host.suspects and turn.progress and self in host.suspects:
             del host.suspects[self]
             host.wake()
         # An alarm may have rung while the turn was being written.
-        timer = execution.next_due()
-        overdue = timer is not None and (timer.due or 0) <= host.mail_checked_at
-        if overdue or self.must_leave or turn.status is Status.WAITING or self._mailbox.peek():
+        if self._alarm is not None or self.must_leave or self._mailbox.peek():
             host.schedule(self)
 
     def _not_committed(self, turn: Turn, error: Exception) -> None:
-        if self._gone or turn.new is not None:
+        if turn.new is not None:
             self._host.let_go(self)
-        elif isinstance(error, StoreUnavailable):
-            self._host.link.batcher.submit(turn, self._committed)
         elif turn.status is Status.SUSPENDED and len(self._entries) == 1:
             log.error("run %s cannot be stored: %s", self.run_id, error)
             self._host.let_go(self)
         else:
             self._close()
-            self._mailbox.taken = 0
             self._suspend(error, self._host.now())
 
     async def _cancel_first(self) -> None:
         """Its end was refused. Go back to what is stored, so that the cancel comes first."""
-        outcomes = [e for e in self._entries if type(e) in _OUTCOMES]
+        outcomes = [e for e in self._entries if isinstance(e, Completed | Failed)]
         self._close()
         try:
             claim = await self._host.link.store.reload(self.run_id, self.token)
@@ -365,10 +388,13 @@ class HotRun:
         if claim is None or self._gone:
             self._host.let_go(self)
             return
+        self._mailbox = Mailbox(0)
         self.take_over(claim)
-        recorded = {e.step for e in decode_entries(claim.journal) if type(e) is Called}
+        journal = decode_entries(claim.journal)
+        own = {e.step for e in journal if type(e) is Called and e.kind not in TIMERS}
+        own -= {e.step for e in journal if type(e) is Delegated}  # theirs are still in the inbox
         for outcome in outcomes:
-            if getattr(outcome, "step", None) in recorded:
+            if outcome.step in own:
                 outcome.at = max(outcome.at, self._mailbox.cancel_at or 0)
                 self._mailbox.outcomes.append(outcome)
         self._turn = None
@@ -386,24 +412,25 @@ class HotRun:
             # Someone waits for this start, so it goes to the queue.
             (new, done), self._new = self._new, None
             new.owner, body = None, encode_entries([self._execution.created])
-            self._host.link.batcher.submit(enqueue(self.run_id, new, body, new.created_at), done)
+            self._host.link.batcher.submit(first_turn(self.run_id, new, body, new.created_at), done)
         self._gone = True
         self._close()
 
     def _close(self) -> None:
         self._set_alarm(None, 0)
-        self.stop_attempts()
-        self.attempts = {}
+        if self.attempts:
+            self.stop_attempts()
+        self.attempts, self._to_start = {}, ()
         execution, self._execution = self._execution, None
         if execution is not None:
             self._host.unload(execution)
 
 
-_OUTCOMES = frozenset({Completed, Failed})
-
-
-def _waiting_for(timer: Command | None) -> str:
+def _waiting_for(execution: Execution, timer: Command | None) -> str:
+    for command in execution.pending.values():
+        if command.kind not in TIMERS and command.due is None:
+            return f"{command.kind} {command.name}"
     if timer is None or timer.due is None:
         return "something that only a cancel can end"
-    what = f"a retry of {timer.name}" if timer.kind is Kind.ACTIVITY else describe(timer)
+    what = describe(timer) if timer.kind in TIMERS else f"a retry of {timer.name}"
     return f"{what}, due at {describe_time(timer.due)}"

@@ -1,19 +1,16 @@
 """A worker's options, checked."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from perdure.model.errors import InvalidInput
 from perdure.model.limits import check_name
-from perdure.model.times import parse_duration, to_seconds
 
 MOST_WORKFLOWS = 1000
 MOST_ACTIVITIES = 1000
 MOST_THREADS = 64
 POLL_SECONDS = 0.25
 DRAIN_SECONDS = 10.0
-LEASE_SECONDS = 15.0
 
 
 @dataclass
@@ -41,13 +38,3 @@ def check_cap(what: str, cap: int | None, default: int) -> int:
     if cap is not None and (not isinstance(cap, int) or cap < 1):
         raise InvalidInput(f"{what} must be 1 or more, not {cap!r}")
     return cap or default
-
-
-def lease_seconds() -> float:
-    name = "PERDURE_LEASE_SECONDS"
-    if not (text := os.environ.get(name)):
-        return LEASE_SECONDS
-    try:
-        return to_seconds(name, parse_duration(text), allow_zero=False)
-    except InvalidInput:
-        raise InvalidInput(f"{name} must be a number of seconds above 0, not {text!r}") from None

@@ -11,7 +11,6 @@ from msgspec import Raw
 
 from perdure.authoring.activity import Activity
 from perdure.authoring.attempt import ActivityContext, run_attempt, running_thread
-from perdure.authoring.calls import thaw
 from perdure.core.command import Command
 from perdure.core.execution import Execution
 from perdure.model import codec
@@ -39,11 +38,13 @@ class Attempt(ActivityContext):
 
     @property
     def run_id(self) -> str:
-        return self.execution.run_id
+        created = self.execution.created
+        return created.parent.run_id if created.call and created.parent else self.execution.run_id
 
     @property
     def idempotency_key(self) -> str:
-        return self.execution.key_of(self.command.step)
+        call = self.execution.created.call
+        return call.key if call else self.execution.key_of(self.command.step)
 
     @property
     def metadata(self) -> Metadata:
@@ -65,12 +66,18 @@ class Steps:
         self._loop = asyncio.get_running_loop()
         self._now = now
         self._dying = dying
-        self._free = most
-        self._free_threads = most_threads
+        self._free = self._most = most
+        self._free_threads = self._most_threads = most_threads
         self._waiting: deque[Attempt] = deque()
         self._waiting_for_thread: deque[Attempt] = deque()
         # Threads that outlived their attempts, by idempotency key.
         self._lingering: dict[str, asyncio.Future[Any]] = {}
+
+    def load(self, is_async: bool) -> int:
+        """Attempts that have or wait for a slot of that sort."""
+        if is_async:
+            return self._most - self._free + len(self._waiting)
+        return self._most_threads - self._free_threads + len(self._waiting_for_thread)
 
     def start(self, attempt: Attempt) -> None:
         self._waiting.append(attempt)
@@ -129,9 +136,14 @@ class Steps:
         try:
             if self._lingering and (thread := self._lingering.get(attempt.idempotency_key)):
                 await asyncio.shield(thread)
-            args, kwargs = thaw(frozen, activity.signature.argument_hint)
+            args, kwargs = activity.arguments(frozen)
             value = await run_attempt(
-                attempt, activity.target, activity.is_async, args, kwargs, activity.timeout
+                attempt,
+                activity.target,
+                activity.is_async,
+                args,
+                kwargs,
+                activity.chosen_timeout or activity.timeout,
             )
             try:
                 return Completed(self._now(), step, Raw(codec.dump(value)))
@@ -153,8 +165,11 @@ class Steps:
         self, attempt: Attempt, activity: Activity[..., Any], error: BaseException
     ) -> Entry:
         step, failure = attempt.command.step, Failure.of(error)
-        delay = activity.retry_policy.delay_after(error, attempt.command.failures + 1)
+        delay = activity.policy.delay_after(error, attempt.command.failures + 1)
         if delay is None:
+            if not attempt.command.awaited:
+                said = attempt.execution.metadata.scrub(failure.summary)
+                log.warning("run %s: %s failed unawaited: %s", attempt.run_id, attempt.name, said)
             return Failed(self._now(), step, failure)
         log.info(
             "run %s: attempt %d of %s failed, retrying in %.3gs: %s",

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from perdure.authoring.definition import definition_of
 from perdure.authoring.registry import Registry, registry
+from perdure.model.environment import lease_seconds
 from perdure.model.errors import InvalidInput, PerdureError, StoreError
 from perdure.model.times import Duration, to_seconds
 from perdure.store.link import Link
@@ -51,7 +52,7 @@ class Worker:
             cap("max_concurrent_activities", most, settings.MOST_THREADS),
             to_seconds("poll_interval", poll_interval, allow_zero=False),
             to_seconds("drain_timeout", drain_timeout),
-            settings.lease_seconds(),
+            lease_seconds(),
         )
         self._registry = registry
         self._host: Host | None = None
@@ -165,6 +166,7 @@ class Worker:
         try:
             await poller.join()
             link.workers.append(host)
+            link.listen()
             polling = asyncio.create_task(poller.run())
             log.info("worker %s is serving %s", host.worker_id, link.url)
             started.set_result(None)
@@ -183,7 +185,6 @@ class Worker:
                 log.warning("worker %s left without signing off: %r", host.worker_id, error)
             finally:
                 host.watchdog.close()
-                link.wake_workers()
 
     async def _drain(self, host: Host) -> None:
         host.accepting, host.steps.paused = False, True

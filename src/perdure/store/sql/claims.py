@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import astuple
 
 from perdure.model.records import (
+    LAST_CHANCE,
     Backlog,
     Claim,
     DefinitionInfo,
@@ -14,6 +15,7 @@ from perdure.model.records import (
     Offer,
     Outlook,
     Peer,
+    Wanted,
     lane_id,
     new_token,
 )
@@ -22,14 +24,14 @@ from perdure.store.sql.dialect import Session
 from perdure.store.sql.ledger import Ledger
 from perdure.store.sql.parts import read_journals, read_mail
 from perdure.store.sql.schema import DEFINITIONS, RUNS, WORKERS, RunRow, WorkerRow
-from perdure.store.sql.transactions import Transactions, connect
+from perdure.store.sql.transactions import Transactions
 
 # One claim takes runs until their journals add up to this, to bound a worker's memory.
 _CLAIM_BYTES = 32 * 1024 * 1024
 
 
 def _scope(only: str | None) -> tuple[str, tuple[str, ...]]:
-    return ("", ()) if only is None else (" AND id = ?", (only,))
+    return ("", ()) if only is None else (" AND (id = ? OR root = ?)", (only, only))
 
 
 class Claims(Transactions):
@@ -45,20 +47,29 @@ class Claims(Transactions):
 
         async def store(session: Session) -> None:
             await session.insert(WORKERS, [astuple(row)], if_absent=True)
-            await session.update(WORKERS, ("id", "offer"), [(row.id, offer)])
-            await session.insert(DEFINITIONS, rows, if_absent=True)
+            await session.execute(
+                "UPDATE perdure_workers SET offer = ? WHERE id = ?", offer, row.id
+            )
+            stored = await session.select(
+                DEFINITIONS, "WHERE name {in}", [r[0] for r in rows] or [""]
+            )
+            infos = {(d.name, d.kind, d.version): d.info for d in stored}
+            await session.insert(
+                DEFINITIONS, [r for r in rows if r[:3] not in infos], if_absent=True
+            )
             for name, kind, version, _, info in rows:
-                await session.execute(
-                    "UPDATE perdure_definitions SET info = ? "
-                    "WHERE name = ? AND kind = ? AND version = ? AND info <> ?",
-                    *(info, name, kind, version, info),
-                )
+                if infos.get((name, kind, version), info) != info:
+                    await session.execute(
+                        "UPDATE perdure_definitions SET info = ? "
+                        "WHERE name = ? AND kind = ? AND version = ?",
+                        *(info, name, kind, version),
+                    )
 
         await self.database.announce(peer.worker_id)
         await self._write(store)
 
     async def for_heartbeat(self) -> Self:
-        return type(self)(await connect(self.database.url))
+        return type(self)(await self.database.for_thread())
 
     async def heartbeat(self, worker_id: str) -> bool:
         return await self.database.heartbeat(worker_id)
@@ -80,7 +91,8 @@ class Claims(Transactions):
 
     async def poll(self, worker_id: str, offer: Offer) -> Outlook:
         scope, scoped = _scope(offer.only)
-        first = f"(SELECT due_at FROM perdure_runs WHERE ready = %s{scope} ORDER BY due_at LIMIT 1)"
+        first = f"(SELECT due_at FROM perdure_runs {{by[ready]}} WHERE ready = %s{scope} "
+        first += "ORDER BY due_at LIMIT 1)"
         sql = (
             f"SELECT kind, name, version, queue, priority, {first % 'l.lane'}, {first % '-l.lane'} "
             "FROM (SELECT id AS lane, kind, name, version, queue, priority FROM perdure_lanes "
@@ -101,26 +113,34 @@ class Claims(Transactions):
 
         return await self._read(read)
 
-    async def claim(
-        self, worker_id: str, lane: Lane, limit: int, suspects: bool, only: str | None
-    ) -> list[Claim]:
-        scope, scoped = _scope(only)
-        where = f"ready = ? AND due_at <= ?{scope} ORDER BY due_at LIMIT ? {{skip}}"
-        ready = -lane_id(lane) if suspects else lane_id(lane)
+    async def claim(self, worker_id: str, wanted: Wanted) -> list[Claim]:
+        scope, scoped = _scope(wanted.only)
+        ready = -lane_id(wanted.lane) if wanted.suspects else lane_id(wanted.lane)
+        due = f"= ? AND due_at <= ?{scope} ORDER BY due_at LIMIT ?"
+        count = (
+            f"SELECT COUNT(*) FROM (SELECT 1 FROM perdure_runs {{by[ready]}} WHERE ready {due}) d"
+        )
 
-        async def take(session: Session) -> list[tuple[RunRow, bool]]:
-            ledger, taken, size = Ledger(session, self.now()), [], 0
-            token = new_token()
-            for run in await ledger.lock_where(where, ready, ledger.now, *scoped, limit):
+        async def take(session: Session) -> tuple[Ledger, list[Claim]]:
+            ledger, limit = Ledger(session, self.now()), wanted.limit
+            values = ready, ledger.now, *scoped
+            if wanted.sharers > 1:
+                waiting = (await session.fetch(count, *values, limit * wanted.sharers))[0][0]
+                limit = -(-waiting // wanted.sharers)
+            taken, size, token = [], 0, new_token()
+            runs = await ledger.lock_where("ready", f"{due} {{skip}}", *values, limit)
+            # A run on its last chance is tried alone, so that the blame is its own.
+            for run in [run for run in runs if run.strikes != LAST_CHANCE] or runs[:1]:
                 if size < _CLAIM_BYTES:
                     size += run.size
                     taken.append((run, run.status == Status.PENDING and run.started_at is not None))
                     ledger.hold(run, worker_id, token)
             await ledger.save()
-            return taken
+            return ledger, await self._load(session, taken)
 
-        taken = await self._write(take)
-        return await self._read(lambda session: self._load(session, taken)) if taken else []
+        ledger, claims = await self._write(take)
+        self._committed(ledger)
+        return claims
 
     async def reload(self, run_id: str, token: int) -> Claim | None:
         async def read(session: Session) -> list[Claim]:
@@ -153,18 +173,19 @@ class Claims(Transactions):
         return {run.id: run.token for run in runs}
 
     async def release(self, tokens: dict[str, int]) -> None:
-        async def hand_on(session: Session) -> None:
+        async def hand_on(session: Session) -> Ledger:
             ledger = Ledger(session, self.now())
             await ledger.lock(tokens)
             for run in ledger.runs.values():
                 if run.token == tokens[run.id]:
-                    ledger.release(run, Status.PENDING, ledger.now)
+                    ledger.hand_on(run)
             await ledger.save()
+            return ledger
 
-        await self._write(hand_on)
+        self._committed(await self._write(hand_on))
 
     async def reap(self, dead: Sequence[str]) -> int:
-        async def free(session: Session) -> tuple[list[str], int]:
+        async def free(session: Session) -> tuple[list[str], Ledger]:
             rows = await session.select(WORKERS, "WHERE id {in} {skip}", list(dead) or [""])
             gone = [row.id for row in rows if not self._peer(row).alive]
             if gone:
@@ -176,16 +197,17 @@ class Claims(Transactions):
             )
             ledger = Ledger(session, self.now())
             for (owner,) in owners:
-                for run in await ledger.lock_where("owner = ? {skip}", owner):
+                for run in await ledger.lock_where("owner", "= ? {skip}", owner):
                     run.strikes += 1
-                    ledger.release(run, Status.PENDING, run.created_at)
+                    ledger.hand_on(run)
             await ledger.save()
-            return gone, len(ledger.runs)
+            return gone, ledger
 
-        gone, freed = await self._write(free)
+        gone, ledger = await self._write(free)
+        self._committed(ledger)
         for worker_id in gone:
             await self.database.forget(worker_id)
-        return freed
+        return len(ledger.runs)
 
     async def retire(self, worker_id: str) -> None:
         try:

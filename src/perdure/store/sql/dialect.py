@@ -2,26 +2,52 @@
 
 Statements are written once, with `?` for a value and these marks: `{in}` tests membership in a
 list value, `{now}` is the database's clock, `{lock}` locks the selected rows, and `{skip}` locks
-them too but passes over those that another transaction holds.
+them too but passes over those that another transaction holds. `{by[column]}` after the table of
+runs insists on that column's index, where a planner could pass it over.
 """
 
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
+from perdure.model.records import News
 from perdure.store.sql.schema import Row, Table, WorkerRow
 from perdure.store.url import DatabaseUrl
 
+NO_HINTS: dict[str, str] = defaultdict(str)
 T = TypeVar("T")
 Values: TypeAlias = Sequence[Sequence[Any]]
 Work: TypeAlias = Callable[["Session"], Awaitable[T]]
+
+
+class Change(NamedTuple):
+    """A bulk write. An insert gives whole rows, and a delete gives keys.
+
+    An update's first two columns are a row's id and the revision that it must still have.
+    """
+
+    verb: Literal["insert", "insert if absent", "update", "delete"]
+    table: Table[Any]
+    rows: Values
+    columns: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        table = self.table
+        return self.columns or (table.key if self.verb == "delete" else table.row.__struct_fields__)
+
+
+class Stale(Exception):
+    """A row is not as a change expected it, so the transaction must be rolled back."""
 
 
 class Session(ABC):
     """One connection for the length of one piece of work, which awaits nothing else."""
 
     TYPES: ClassVar[dict[str, str]]
+    FIND_TABLE: ClassVar[str]
     PARTIAL_INDEXES: ClassVar[bool] = True
 
     @abstractmethod
@@ -31,15 +57,21 @@ class Session(ABC):
     async def execute(self, sql: str, *values: Any) -> int:
         """Returns the number of rows matched."""
 
-    @abstractmethod
-    async def insert(self, table: Table[Any], rows: Values, *, if_absent: bool = False) -> None: ...
+    async def make(self, change: Change) -> int:
+        """Returns the number of rows matched. A dialect has this or its own `apply`."""
+        raise TypeError(f"{type(self).__name__} cannot {change.verb}")
 
-    @abstractmethod
-    async def update(self, table: Table[Any], columns: tuple[str, ...], rows: Values) -> None:
-        """Set `columns` in many rows. The first column is the table's key."""
+    async def apply(self, changes: Sequence[Change]) -> None:
+        for change in changes:
+            if await self.make(change) < len(change.rows) and change.verb == "update":
+                raise Stale
 
-    @abstractmethod
-    async def has_table(self, name: str) -> bool: ...
+    async def insert(self, table: Table[Any], rows: Values, *, if_absent: bool = False) -> None:
+        if rows:
+            await self.apply([Change("insert if absent" if if_absent else "insert", table, rows)])
+
+    async def has_table(self, name: str) -> bool:
+        return bool(await self.fetch(self.FIND_TABLE, name))
 
     async def select(self, table: Table[Row], where: str, *values: Any) -> list[Row]:
         rows = await self.fetch(f"SELECT {table.column_list} FROM {table.name} {where}", *values)
@@ -71,8 +103,10 @@ class Session(ABC):
 class Database(ABC):
     """Connections to one database, and its notion of time and of a live worker."""
 
-    url: DatabaseUrl
-    clock_offset = 0
+    def __init__(self, url: DatabaseUrl) -> None:
+        self.url = url
+        # The workers that run in this process.
+        self.workers: set[str] = set()
 
     @classmethod
     @abstractmethod
@@ -97,18 +131,40 @@ class Database(ABC):
     def is_own(self, error: Exception) -> bool:
         """Whether the error comes from the database or the way to it."""
 
+    @abstractmethod
+    async def for_thread(self) -> Self:
+        """Connections for another thread's event loop."""
+
+    @abstractmethod
+    async def heartbeat(self, worker_id: str) -> bool: ...
+
+    async def apply_alone(self, changes: Sequence[Change]) -> bool:
+        """A transaction of just these changes. False if a row was stale, and nothing changed."""
+        try:
+            await self.write(lambda session: session.apply(changes))
+        except Stale:
+            return False
+        return True
+
+    def explain(self, error: Exception) -> str:
+        return " ".join(str(error).split()) or type(error).__name__
+
     def now(self) -> int:
-        return time.time_ns() // 1000 + self.clock_offset
+        return time.time_ns() // 1000
 
-    async def announce(self, worker_id: str) -> None:  # noqa: B027
+    def listen(self, tell: Callable[[News], None]) -> None:  # noqa: B027
+        """Pass on other processes' hints, where the database carries any."""
+
+    def notify(self, news: News) -> None:  # noqa: B027
+        """Send other processes a hint."""
+
+    async def announce(self, worker_id: str) -> None:
         """Called before a worker's row is stored."""
+        self.workers.add(worker_id)
 
-    async def forget(self, worker_id: str) -> None:  # noqa: B027
+    async def forget(self, worker_id: str) -> None:
         """Called after a worker's row is deleted."""
-
-    async def heartbeat(self, worker_id: str) -> bool:
-        renew = "UPDATE perdure_workers SET seen_at = {now} WHERE id = ?"
-        return await self.write(lambda session: session.execute(renew, worker_id)) == 1
+        self.workers.discard(worker_id)
 
     def last_seen(self, worker: WorkerRow) -> int | None:
         """When the worker last gave a sign of life, or None if it is known to be dead."""

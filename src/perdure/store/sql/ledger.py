@@ -1,117 +1,134 @@
-"""Every change to a run: rows are locked, changed in memory, and written back in bulk."""
+"""The rows that one transaction changes: locked, changed in memory, and written back in bulk."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from operator import attrgetter
+from typing import Any
 
 from msgspec.structs import astuple
 
-from perdure.model.journal import Ended, Entry, ResumeRequested, encode_entries
-from perdure.model.records import (
-    SUSPECT_STRIKES,
-    Cancel,
-    Lane,
-    NewRun,
-    Outcome,
-    Resume,
-    Turn,
-    Verdict,
-    Write,
-    lane_id,
-)
-from perdure.model.status import FINISHED, STOPPED, Status
-from perdure.store.sql.dialect import Session
-from perdure.store.sql.parts import split
-from perdure.store.sql.schema import INBOX, JOURNAL, LANES, RUNS, SEEN, RunRow
+from perdure.model.journal import Entry, encode_entries
+from perdure.model.records import SUSPECT_STRIKES, Lane, NewRun, lane_id, new_token, split
+from perdure.model.status import FINISHED, PENDING, RUNNING, STOPPED, WAITING, Status
+from perdure.model.times import SECOND
+from perdure.store.sql.dialect import Change, Session
+from perdure.store.sql.schema import INBOX, JOURNAL, LANES, RUNS, RunRow, Table
 
 # A step that follows a step changes no indexed column, which makes it the cheapest write.
-_PROGRESS = ("id", "seq", "tail", "size", "strikes")
-_STATE = ("id", *RunRow.__struct_fields__[RunRow.__struct_fields__.index("status") :])
-_progress_of, _state_of = attrgetter(*_PROGRESS), attrgetter(*_STATE)
+_PROGRESS = ("seq", "tail", "size", "strikes")
+_STATE = RunRow.__struct_fields__[RunRow.__struct_fields__.index("status") :]
+_SHAPES = [(("id", "rev", "rev", *names), attrgetter(*names)) for names in (_STATE, _PROGRESS)]
+
+
+class NeedsLocks(Exception):
+    """The work cannot be done on remembered rows alone."""
 
 
 class Ledger:
-    """The changes of one transaction."""
+    """Without a session, it works on the rows that it is given and can read nothing."""
 
-    def __init__(self, session: Session, now: int, stored_lanes: Container[int] = ()) -> None:
-        self.session = session
+    def __init__(
+        self, session: Session | None, now: int, stored_lanes: Container[int] = ()
+    ) -> None:
+        self._session = session
         self.now = now
         self.runs: dict[str, RunRow] = {}
+        self.absent: set[str] = set()
         self.new_lanes: dict[int, Lane] = {}
+        # Whether there is now something for a worker to do, or for a waiting client to read.
+        self.has_work = self.has_stops = False
+        self.changed: dict[str, RunRow] = {}
+        self.progressed: dict[str, RunRow] = {}
         self._stored_lanes = stored_lanes
         self._created: dict[str, RunRow] = {}
-        self._progressed: dict[str, RunRow] = {}
-        self._changed: dict[str, RunRow] = {}
-        self._journal: list[tuple[str, int, bytes]] = []
-        self._inbox: list[tuple[str, int, bytes]] = []
-        self._read_mail: dict[str, RunRow] = {}
-        self._seen: dict[tuple[str, str], None] = {}
+        self._journal: list[tuple[Any, ...]] = []
+        self._added: dict[Table[Any], list[tuple[Any, ...]]] = {JOURNAL: self._journal}
+        self._removed: dict[Table[Any], list[tuple[Any, ...]]] = {}
+
+    @property
+    def session(self) -> Session:
+        if self._session is None:
+            raise NeedsLocks
+        return self._session
 
     async def lock(self, run_ids: Iterable[str]) -> None:
         # Sorted, so that two transactions locking the same runs cannot deadlock.
-        if wanted := sorted(set(run_ids) - self.runs.keys()):
-            await self.lock_where("id {in} ORDER BY id {lock}", wanted)
+        if wanted := sorted(set(run_ids) - self.runs.keys() - self.absent):
+            await self.lock_where("id", "{in} ORDER BY id {lock}", wanted)
+            self.absent.update(wanted)
 
-    async def lock_where(self, where: str, *values: object) -> list[RunRow]:
-        rows = await self.session.select(RUNS, f"WHERE {where}", *values)
+    async def lock_where(self, column: str, test: str, *values: object) -> list[RunRow]:
+        rows = await self.session.select(RUNS, f"{{by[{column}]}} WHERE {column} {test}", *values)
         return [self.runs.setdefault(row.id, row) for row in rows]
 
-    async def apply(self, writes: Sequence[Write]) -> list[Verdict]:
-        await self.lock([write.run_id for write in writes])
-        verdicts = []
-        for write in writes:
-            run = self.runs.get(write.run_id)
-            if type(write) is Turn:
-                verdicts.append(self._turn(run, write))
-            elif run is None:
-                verdicts.append(Verdict(Outcome.NOT_FOUND))
-            else:
-                done = await self._request(run, write)
-                outcome = Outcome.DONE if done else Outcome.REFUSED
-                verdicts.append(Verdict(outcome, run.seq, Status(run.status)))
-        await self.save()
-        return verdicts
-
     async def save(self) -> None:
-        session, created, changed = self.session, self._created, self._changed
+        await self.session.apply(self.changes())
+
+    def changes(self) -> list[Change]:
+        """Each update names the revision that it builds on, and leaves a new one."""
+        rev, created, changed = new_token(), self._created, self.changed
+        changes = []
+        progressed = [run for key, run in self.progressed.items() if key not in changed]
+        moved = [run for key, run in changed.items() if key not in created]
+        for runs, (columns, values_of) in zip((moved, progressed), _SHAPES, strict=True):
+            if runs:
+                rows = [(run.id, run.rev, rev, *values_of(run)) for run in runs]
+                changes.append(Change("update", RUNS, rows, columns))
+        for runs in moved, progressed, list(created.values()):
+            for run in runs:
+                run.rev = rev
         if self.new_lanes:
             lanes = sorted((key, *astuple(lane)) for key, lane in self.new_lanes.items())
-            await session.insert(LANES, lanes, if_absent=True)
+            changes.append(Change("insert if absent", LANES, lanes))
         if created:
-            await session.insert(RUNS, [astuple(created[key]) for key in sorted(created)])
-        if rows := [_state_of(run) for key, run in changed.items() if key not in created]:
-            await session.update(RUNS, _STATE, rows)
-        progressed = (run for key, run in self._progressed.items() if key not in changed)
-        if rows := [_progress_of(run) for run in progressed]:
-            await session.update(RUNS, _PROGRESS, rows)
-        for table, added in (JOURNAL, self._journal), (INBOX, self._inbox), (SEEN, [*self._seen]):
-            if added:
-                await session.insert(table, added)
-        if self._read_mail:
-            await session.execute(
-                "DELETE FROM perdure_inbox WHERE run_id {in} AND seq < "
-                "(SELECT mail_taken FROM perdure_runs WHERE id = perdure_inbox.run_id)",
-                list(self._read_mail),
-            )
+            changes.append(Change("insert", RUNS, [astuple(created[k]) for k in sorted(created)]))
+        changes += [Change("delete", table, keys) for table, keys in self._removed.items()]
+        return changes + [Change("insert", t, rows) for t, rows in self._added.items() if rows]
 
-    # Changes of state
+    def add(self, table: Table[Any], *row: Any) -> None:
+        self._added.setdefault(table, []).append(row)
+
+    def remove(self, table: Table[Any], *key: Any) -> None:
+        """Only rows that were there before this transaction."""
+        self._removed.setdefault(table, []).append(key)
+
+    def create(self, run_id: str, new: NewRun) -> RunRow:
+        lane = lane_id(new.lane)
+        if lane not in self._stored_lanes:
+            self.new_lanes[lane] = new.lane
+        # A step that went to another worker is a run too, but not one to list.
+        name = None if new.parent and new.lane.kind == "activity" else new.lane.name
+        run = RunRow(run_id, lane, name, new.created_at, new.nonce, 0, new.root, new.parent)
+        run.parent_step, run.tie = new.parent_step, new.tie
+        self.runs[run_id] = self._created[run_id] = run
+        if new.owner is not None:
+            self.hold(run, new.owner, new.nonce)
+        return run
 
     def hold(self, run: RunRow, owner: str, token: int) -> None:
         run.owner, run.token, run.ready, run.due_at = owner, token, None, None
-        run.status, run.detail = Status.RUNNING, None
+        run.status, run.detail = RUNNING, None
         run.started_at = run.started_at or self.now
-        self._changed[run.id] = run
+        self.changed[run.id] = run
 
     def release(self, run: RunRow, status: Status, due_at: int | None) -> None:
         # What was sent while its worker was deciding to let go must not be slept through.
-        if run.mail_sent > run.mail_taken and status not in STOPPED:
+        if run.mail_sent > run.mail_taken and status == WAITING:
             due_at = self.now if due_at is None else min(due_at, self.now)
         run.owner, run.token, run.status, run.due_at = None, 0, status, due_at
-        lane = -run.lane if run.strikes >= SUSPECT_STRIKES else run.lane
-        run.ready = None if due_at is None else lane
+        if due_at is None:
+            run.ready = None
+            self.has_stops = self.has_stops or status in STOPPED
+        else:
+            run.ready = -run.lane if run.strikes >= SUSPECT_STRIKES else run.lane
+            self.has_work = self.has_work or due_at < self.now + SECOND
         run.finished_at = self.now if status in FINISHED else None
-        self._changed[run.id] = run
+        self.changed[run.id] = run
 
-    def _append(self, run: RunRow, body: bytes) -> None:
+    def hand_on(self, run: RunRow) -> None:
+        """Ahead of runs that were started after it."""
+        self.release(run, PENDING, run.created_at)
+
+    def append(self, run: RunRow, body: bytes) -> None:
         if body:
             run.tail = run.seq
             run.size += len(body)
@@ -119,95 +136,26 @@ class Ledger:
                 self._journal.append((run.id, run.seq, part))
                 run.seq += 1
 
-    def _record(self, run: RunRow, entry: Entry) -> None:
-        self._append(run, encode_entries([entry]))
+    def appended(self, run: RunRow) -> bytes:
+        return b"".join([part for run_id, _, part in self._journal if run_id == run.id])
 
-    def _alert(self, run: RunRow) -> None:
-        """Make whoever has the run, or gets it next, look at its mail."""
-        run.mail_sent += 1
-        self._changed[run.id] = run
-        if run.owner is None and run.status == Status.WAITING:
-            self.release(run, Status.WAITING, run.due_at)
+    def record(self, run: RunRow, entry: Entry) -> None:
+        """Only for a run that no worker holds."""
+        self.append(run, encode_entries([entry]))
 
-    # Turns
+    def post(self, run: RunRow, message: bytes) -> None:
+        """Put a journal line in the run's inbox. An empty one only makes its worker look."""
+        for part in split(message):
+            self.add(INBOX, run.id, run.mail_sent, part)
+            run.mail_sent += 1
+        run.mail_sent += not message
+        self.changed[run.id] = run
+        self.has_work = True
+        if run.owner is None and run.status == WAITING:
+            self.release(run, WAITING, run.due_at)
 
-    def _turn(self, run: RunRow | None, turn: Turn) -> Verdict:
-        if turn.new is not None:
-            if run is not None:
-                repeated = run.nonce == turn.new.nonce
-                return Verdict(Outcome.DONE if repeated else Outcome.EXISTS, len(split(turn.body)))
-            run = self._create(turn.run_id, turn.new)
-        elif run is None or run.token != turn.token:
-            return Verdict(Outcome.LOST)
-        elif run.seq != turn.seq:
-            # Only the holder writes, so this turn was committed before and its reply was lost.
-            return Verdict(Outcome.DONE, run.seq)
-        elif run.cancel_at is not None and turn.status in (Status.SUCCESS, Status.FAILED):
-            return Verdict(Outcome.CANCEL_FIRST)
-        self._append(run, turn.body)
-        if turn.progress:
-            run.strikes = 0
-        if turn.mail_taken > run.mail_taken:
-            run.mail_taken = turn.mail_taken
-            self._changed[run.id] = self._read_mail[run.id] = run
-        if turn.release:
-            run.detail = turn.detail
-            self.release(run, turn.status, turn.due_at)
-        elif run.status != turn.status or run.detail != turn.detail:
-            run.status, run.detail = turn.status, turn.detail
-            self._changed[run.id] = run
-        else:
-            self._progressed[run.id] = run
-        return Verdict(Outcome.DONE, run.seq)
-
-    def _create(self, run_id: str, new: NewRun) -> RunRow:
-        lane = lane_id(new.lane)
-        if lane not in self._stored_lanes:
-            self.new_lanes[lane] = new.lane
-        run = RunRow(run_id, lane, new.lane.name, new.created_at, new.nonce, Status.PENDING)
-        self.runs[run_id] = self._created[run_id] = run
-        if new.owner is not None:
-            self.hold(run, new.owner, new.nonce)
-        return run
-
-    # Requests from outside
-
-    async def _request(self, run: RunRow, request: Write) -> bool:
-        if type(request) is Cancel:
-            return self._cancel(run)
-        assert type(request) is Resume
-        return await self._resume(run, request)
-
-    async def _has_seen(self, run: RunRow, request_id: str) -> bool:
-        sql = "SELECT 1 FROM perdure_seen WHERE run_id = ? AND id = ?"
-        key = run.id, request_id
-        return key in self._seen or bool(await self.session.fetch(sql, *key))
-
-    def _cancel(self, run: RunRow) -> bool:
-        if run.status in FINISHED:
-            return run.status == Status.CANCELLED
-        # With no code that has run or can run, there is no clean-up to wait for.
-        if run.started_at is None or run.status == Status.SUSPENDED:
-            self._record(run, Ended(self.now, Status.CANCELLED))
-            run.cancel_at, run.detail = self.now, None
-            self.release(run, Status.CANCELLED, None)
-        elif run.cancel_at is None:
-            run.cancel_at = self.now
-            self._alert(run)
-        return True
-
-    async def _resume(self, run: RunRow, request: Resume) -> bool:
-        request_id = f"resume {request.nonce}"
-        if await self._has_seen(run, request_id):
-            return True
-        if run.status not in STOPPED or (run.status == Status.SUCCESS and not request.from_step):
-            return False
-        self._seen[run.id, request_id] = None
-        self._record(run, ResumeRequested(self.now, request.from_step))
-        if run.status in FINISHED:
-            run.cancel_at = None
-        elif run.cancel_at is not None:
-            run.mail_sent += 1  # a cancel that was waiting for the repair
-        run.strikes, run.detail = 0, None
-        self.release(run, Status.PENDING, self.now)
-        return True
+    def take_mail(self, run: RunRow, taken: int) -> None:
+        for seq in range(run.mail_taken, taken):
+            self.remove(INBOX, run.id, seq)
+        run.mail_taken = taken
+        self.changed[run.id] = run

@@ -8,14 +8,6 @@ from perdure.model.status import Status
 from perdure.store.sql.dialect import Session
 from perdure.store.sql.schema import LANES, RunRow
 
-PART_BYTES = 1024 * 1024
-
-
-def split(body: bytes) -> list[bytes]:
-    if len(body) <= PART_BYTES:
-        return [body] if body else []
-    return [body[start : start + PART_BYTES] for start in range(0, len(body), PART_BYTES)]
-
 
 async def read_journals(
     session: Session, runs: Sequence[RunRow], *, tails: bool = False
@@ -80,6 +72,8 @@ class Lanes:
                 run.owner,
                 run.cancel_at,
                 run.detail,
+                run.parent,
+                run.root or run.id,
             )
             for run in runs
         ]

@@ -1,16 +1,37 @@
-"""The client's reads."""
+"""The client's side of the store, apart from what goes through the batcher."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
 from perdure.model.errors import RunNotFound
-from perdure.model.records import DefinitionInfo, Lane, Progress, RunFilter, RunRecord, Stop
-from perdure.model.status import STOPPED
-from perdure.store.sql.dialect import Session
+from perdure.model.records import DefinitionInfo, Lane, Progress, RunFilter, RunRecord, Stop, Turn
+from perdure.model.status import STOPPED, Status
+from perdure.store.sql.dialect import Session, Stale
+from perdure.store.sql.foreign import ForeignSession
+from perdure.store.sql.ledger import Ledger
 from perdure.store.sql.parts import read_journals
 from perdure.store.sql.schema import DEFINITIONS, RUNS
 from perdure.store.sql.transactions import Transactions
+from perdure.store.sql.transitions import Transitions
+
+
+async def _first_entry(session: Session, run_id: str) -> tuple[Lane, bytes] | None:
+    lanes = await session.fetch(
+        "SELECT l.kind, l.name, l.version, l.queue, l.priority FROM perdure_runs r "
+        "JOIN perdure_lanes l ON l.id = r.lane WHERE r.id = ?",
+        run_id,
+    )
+    sql, line, end = (
+        "SELECT body FROM perdure_journal WHERE run_id = ? AND seq = ?",
+        list[bytes](),
+        b"",
+    )
+    while lanes and not end and (parts := await session.fetch(sql, run_id, len(line))):
+        piece, end, _ = parts[0][0].partition(b"\n")
+        line.append(piece)
+    return (Lane(*lanes[0]), b"".join(line)) if end else None
 
 
 class Queries(Transactions):
@@ -38,21 +59,23 @@ class Queries(Transactions):
         return await self._read(read)
 
     async def first_entry(self, run_id: str) -> tuple[Lane, bytes] | None:
-        async def read(session: Session) -> tuple[Lane, bytes] | None:
-            runs = await session.select(RUNS, "WHERE id = ?", run_id)
-            sql, line = "SELECT body FROM perdure_journal WHERE run_id = ? AND seq = ?", []
-            for seq in range(runs[0].seq if runs else 0):
-                piece, end, _ = (await session.fetch(sql, run_id, seq))[0][0].partition(b"\n")
-                line.append(piece)
-                if end:
-                    return (await self._lanes.of(session, runs))[runs[0].lane], b"".join(line)
-            return None
+        return await self._read(lambda session: _first_entry(session, run_id))
 
-        return await self._read(read)
+    async def start_within(self, connection: Any, start: Turn) -> tuple[Lane, bytes] | None:
+        session = ForeignSession(connection, self.database.url.dialect)
+        await session.check_transaction()
+        ledger = Ledger(session, self.now(), self._lanes.known)
+        await Transitions(ledger).apply([start])
+        try:
+            await ledger.save()
+        except Stale:
+            # A transaction with an older snapshot does not see the run that it clashed with.
+            return await _first_entry(session, start.run_id) or await self.first_entry(start.run_id)
+        return None
 
     async def list_runs(self, wanted: RunFilter) -> list[RunRecord]:
         async def read(session: Session) -> list[RunRecord]:
-            tests: list[str] = []
+            tests = ["name IS NOT NULL"]
             values: list[object] = []
             for column, value in ("status", wanted.status), ("name", wanted.name):
                 if value is not None:
@@ -64,7 +87,8 @@ class Queries(Transactions):
                     raise RunNotFound(wanted.before)
                 tests.append("created_at <= ? AND (created_at < ? OR id < ?)")
                 values += [last[0].created_at, last[0].created_at, wanted.before]
-            where = f"WHERE {' AND '.join(tests)}" if tests else ""
+            index = "name" if wanted.name else "status" if wanted.status else "created_at"
+            where = f"{{by[{index}]}} WHERE {' AND '.join(tests)}"
             order = "ORDER BY created_at DESC, id DESC LIMIT ?"
             runs = await session.select(RUNS, f"{where} {order}", *values, wanted.limit)
             runs.sort(key=lambda run: (run.created_at, run.id), reverse=True)
@@ -74,15 +98,29 @@ class Queries(Transactions):
 
     async def progress(self, run_ids: Sequence[str]) -> Progress:
         async def read(session: Session) -> Progress:
-            runs, now = await session.select(RUNS, "WHERE id {in}", list(run_ids)), self.now()
+            runs = await session.select(RUNS, "WHERE id {in}", list(run_ids))
             stopped = [run for run in runs if run.status in STOPPED]
-            lanes = await self._lanes.of(session, runs)
+            lanes = await self._lanes.of(session, stopped)
             tails = await read_journals(session, stopped, tails=True)
             return Progress(
                 [Stop(r.id, lanes[r.lane], tails[r.id]) for r in stopped if r.id in tails],
                 list(set(run_ids) - {run.id for run in runs}),
-                {r.id: lanes[r.lane] for r in runs if r.due_at is not None and r.due_at <= now},
             )
+
+        return await self._read(read)
+
+    async def held_up(self, run_ids: Sequence[str]) -> list[tuple[str, RunRecord]]:
+        async def read(session: Session) -> list[tuple[str, RunRecord]]:
+            runs = await session.select(RUNS, "WHERE id {in}", list(run_ids))
+            tops, found, now = {run.id: run.id for run in runs}, [], self.now()
+            while runs:
+                found += [
+                    r for r in runs if r.status == Status.SUSPENDED or (r.due_at or now) < now
+                ]
+                where = "WHERE parent {in} AND tie > 0 AND finished_at IS NULL LIMIT 200"
+                runs = await session.select(RUNS, where, [run.id for run in runs])
+                tops |= {run.id: tops[run.parent] for run in runs if run.parent}
+            return [(tops[run.run_id], run) for run in await self._lanes.records(session, found)]
 
         return await self._read(read)
 

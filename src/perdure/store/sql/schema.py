@@ -21,10 +21,16 @@ class RunRow(Struct, array_like=True, gc=False):
 
     id: str
     lane: int
-    name: str
+    name: str | None  # None keeps it out of lists
     created_at: int
     nonce: int
-    status: Status
+    # Random, and new with every write.
+    rev: int
+    root: str | None
+    parent: str | None
+    status: Status = Status.PENDING
+    parent_step: int = 0
+    tie: int = 0
     # Journal parts: the next one's number, the first of the latest write, and their total bytes.
     seq: int = 0
     tail: int = 0
@@ -128,9 +134,10 @@ RUNS = Table(
     (
         ("ready", "due_at"),
         ("owner",),
-        ("created_at", "id"),
-        ("status", "created_at", "id"),
-        ("name", "created_at", "id"),
+        ("parent",),
+        ("created_at",),
+        ("status", "created_at"),
+        ("name", "created_at"),
     ),
 )
 JOURNAL = Table("perdure_journal", PartRow, ("run_id", "seq"))

@@ -14,15 +14,17 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from perdure.model.errors import StoreError
-from perdure.store.sql.dialect import Database, Session, T, Values, Work
+from perdure.store.sql.dialect import NO_HINTS, Change, Database, Session, T, Values, Work
 from perdure.store.sql.filelock import FileLock, held_since_touched, touch
 from perdure.store.sql.schema import Row, Table, WorkerRow
 from perdure.store.url import MEMORY, DatabaseUrl
 
 _OLDEST = (3, 35)
 _MOST_ROWS = 256  # per statement, far below the limit of 32,766 values
+# A little below the size at which an application's own connections would checkpoint.
+_LOG_BYTES = 3_500_000
 _PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
-_MARKS = {"in": "IN (SELECT value FROM json_each(?))", "lock": "", "skip": ""}
+_MARKS = {"in": "IN (SELECT value FROM json_each(?))", "by": NO_HINTS, "lock": "", "skip": ""}
 _to_json = msgspec.json.Encoder().encode
 
 
@@ -40,24 +42,21 @@ def _chunks(rows: Values) -> Iterator[Values]:
         start += size
 
 
-def _placeholders(width: int, count: int) -> str:
-    return ",".join([f"({','.join('?' * width)})"] * count)
-
-
-@lru_cache(maxsize=256)
-def _insert_sql(table: Table[Any], count: int, if_absent: bool) -> str:
-    verb = "INSERT OR IGNORE" if if_absent else "INSERT OR FAIL"
-    return f"{verb} INTO {table.name} VALUES {_placeholders(len(table.columns), count)}"
-
-
-@lru_cache(maxsize=256)
-def _update_sql(table: Table[Any], columns: tuple[str, ...], count: int) -> str:
-    if count == 1:
-        sets = ", ".join(f"{name} = ?{i}" for i, name in enumerate(columns[1:], 2))
-        return f"UPDATE OR FAIL {table.name} SET {sets} WHERE {columns[0]} = ?1"
-    sets = ", ".join(f"{name} = v.column{i}" for i, name in enumerate(columns[1:], 2))
-    source = f"(VALUES {_placeholders(len(columns), count)}) AS v"
-    return f"UPDATE OR FAIL {table.name} SET {sets} FROM {source} WHERE {columns[0]} = v.column1"
+@lru_cache(maxsize=512)
+def _change_sql(verb: str, table: Table[Any], names: tuple[str, ...], count: int) -> str:
+    rows = "VALUES " + ",".join([f"({','.join('?' * len(names))})"] * count)
+    # OR FAIL saves a statement journal: any error rolls the whole transaction back anyway.
+    if verb.startswith("insert"):
+        return f"INSERT OR {'FAIL' if verb == 'insert' else 'IGNORE'} INTO {table.name} {rows}"
+    if verb == "delete":
+        keys = ", ".join(f"column{i + 1}" for i in range(len(names)))
+        return (
+            f"DELETE FROM {table.name} WHERE ({', '.join(names)}) IN (SELECT {keys} FROM ({rows}))"
+        )
+    value, source = ("?", "") if count == 1 else ("v.column", f" FROM ({rows}) AS v")
+    pairs = [f"{name} = {value}{i}" for i, name in enumerate(names, 1)]
+    sets, tests = ", ".join(pairs[2:]), " AND ".join(pairs[:2])
+    return f"UPDATE OR FAIL {table.name} SET {sets}{source} WHERE {tests}"
 
 
 @lru_cache(maxsize=256)
@@ -72,6 +71,7 @@ class SqliteSession(Session):
     beside a busy thread getting it back takes milliseconds, so many rows travel in one step."""
 
     TYPES: ClassVar = {"name": "TEXT", "text": "TEXT", "integer": "INTEGER", "bytes": "BLOB"}
+    FIND_TABLE = "SELECT 1 FROM sqlite_master WHERE name = ?"
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.connection = connection
@@ -91,18 +91,13 @@ class SqliteSession(Session):
         rows: list[Row] = decode(self._run(sql, values).fetchall()[0][0])
         return rows
 
-    async def insert(self, table: Table[Any], rows: Values, *, if_absent: bool = False) -> None:
-        for chunk in _chunks(rows):
-            sql = _insert_sql(table, len(chunk), if_absent)
-            self.connection.execute(sql, list(chain.from_iterable(chunk)))
-
-    async def update(self, table: Table[Any], columns: tuple[str, ...], rows: Values) -> None:
-        for chunk in _chunks(rows):
-            sql = _update_sql(table, columns, len(chunk))
-            self.connection.execute(sql, list(chain.from_iterable(chunk)))
-
-    async def has_table(self, name: str) -> bool:
-        return bool(await self.fetch("SELECT 1 FROM sqlite_master WHERE name = ?", name))
+    async def make(self, change: Change) -> int:
+        matched, verb, table, names = 0, change.verb, change.table, change.names
+        for chunk in _chunks(change.rows):
+            values = chunk[0] if len(chunk) == 1 else list(chain.from_iterable(chunk))
+            sql = _change_sql(verb, table, names, len(chunk))
+            matched += self.connection.execute(sql, values).rowcount
+        return matched
 
     def table_options(self, table: Table[Any]) -> str:
         # In a table without rowids, a search reads the whole of each large row that it passes.
@@ -162,23 +157,24 @@ class _Thread:
 class Sqlite(Database):
     """Shared by every loop of the process. Lock files live in a folder beside the database.
 
-    Writers take turns by a lock file. That wakes the next one at once, and it keeps a checkpoint
-    apart from another process's commit, which corrupts the file in SQLite up to 3.51.2.
+    Writers take turns by a lock file, which wakes the next one at once where SQLite would poll.
     """
 
     _shared: ClassVar[dict[tuple[int, str], "Sqlite"]] = {}
     _sharing = threading.Lock()
 
     def __init__(self, url: DatabaseUrl) -> None:
-        self.url = url
+        super().__init__(url)
         self._users = 0
         self._in_memory = url.database == MEMORY
         self._locks = f"{url.database}-locks"
+        self._log = f"{url.database}-wal"
         self._writer = _Thread("perdure-sqlite-writer")
         self._reader = self._writer if self._in_memory else _Thread("perdure-sqlite-reader")
         self._sessions: dict[_Thread, SqliteSession] = {}
         self._write_lock: FileLock | None = None
-        self._workers: dict[str, FileLock | None] = {}
+        self._worker_locks: dict[str, FileLock] = {}
+        self._guard: sqlite3.Connection | None = None
 
     @classmethod
     async def open(cls, url: DatabaseUrl) -> Self:
@@ -190,6 +186,9 @@ class Sqlite(Database):
             database._users += 1
         assert isinstance(database, cls)
         return database
+
+    async def for_thread(self) -> Self:
+        return await self.open(self.url)
 
     async def close(self) -> None:
         with self._sharing:
@@ -238,7 +237,8 @@ class Sqlite(Database):
         connection.execute("PRAGMA synchronous=FULL")
         connection.execute("PRAGMA fullfsync=ON")  # macOS's plain fsync stops at the drive's cache
         connection.execute("PRAGMA temp_store=MEMORY")
-        connection.execute("PRAGMA journal_size_limit=67108864")
+        connection.execute("PRAGMA wal_autocheckpoint=0")
+        connection.execute(f"PRAGMA journal_size_limit={_LOG_BYTES}")
         os.makedirs(self._locks, exist_ok=True)
         self._write_lock = self._write_lock or FileLock(os.path.join(self._locks, "write"))
         if not in_wal:
@@ -258,6 +258,8 @@ class Sqlite(Database):
             connection.execute("BEGIN IMMEDIATE")
             result = finish(work, session)
             connection.execute("COMMIT")
+            if lock and os.stat(self._log).st_size > _LOG_BYTES:
+                self._checkpoint(connection)
             return result
         finally:
             try:
@@ -267,12 +269,26 @@ class Sqlite(Database):
                 if lock:
                     lock.release()
 
+    def _checkpoint(self, connection: sqlite3.Connection) -> None:
+        """Up to SQLite 3.51.2, a checkpoint beside another connection's commit can corrupt the
+        file. So a second connection keeps all writers out meanwhile, the application's too."""
+        if self._guard is None:
+            self._guard = sqlite3.connect(self.url.database, timeout=0, isolation_level=None)
+        with suppress(sqlite3.OperationalError):  # the commit stands, and the next one tries again
+            self._guard.execute("BEGIN IMMEDIATE")
+            try:
+                connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+            finally:
+                self._guard.execute("ROLLBACK")
+
     def _disconnect(self, thread: _Thread) -> None:
+        if thread is self._writer and self._guard is not None:
+            self._guard.close()
         # Closing checkpoints only when no other connection is open, so it needs no lock.
         if session := self._sessions.pop(thread, None):
             session.connection.close()
         if thread is self._writer:
-            for lock in filter(None, [self._write_lock, *self._workers.values()]):
+            for lock in filter(None, [self._write_lock, *self._worker_locks.values()]):
                 lock.close()
 
     # A worker is alive while it holds its lock file, and awake while it keeps touching it.
@@ -281,14 +297,14 @@ class Sqlite(Database):
         return os.path.join(self._locks, worker_id.encode().hex())
 
     async def announce(self, worker_id: str) -> None:
-        if worker_id not in self._workers:
-            lock = None if self._in_memory else FileLock(self._worker_file(worker_id))
-            self._workers[worker_id] = lock
-            if lock:
-                lock.acquire()
+        await super().announce(worker_id)
+        if not self._in_memory and worker_id not in self._worker_locks:
+            lock = self._worker_locks[worker_id] = FileLock(self._worker_file(worker_id))
+            lock.acquire()
 
     async def forget(self, worker_id: str) -> None:
-        if lock := self._workers.pop(worker_id, None):
+        await super().forget(worker_id)
+        if lock := self._worker_locks.pop(worker_id, None):
             lock.close()
         if not self._in_memory:
             with suppress(FileNotFoundError, PermissionError):
@@ -299,5 +315,5 @@ class Sqlite(Database):
 
     def last_seen(self, worker: WorkerRow) -> int | None:
         if self._in_memory:
-            return self.now() if worker.id in self._workers else None
+            return self.now() if worker.id in self.workers else None
         return held_since_touched(self._worker_file(worker.id))

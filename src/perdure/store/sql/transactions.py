@@ -8,25 +8,37 @@ from importlib import import_module
 from typing import Self
 
 from perdure.model.errors import PerdureError, StoreError, StoreUnavailable
-from perdure.model.records import Verdict, Write
+from perdure.model.records import DONE, News, Verdict, Write
 from perdure.store.sql.dialect import Database, Session, T, Work
-from perdure.store.sql.ledger import Ledger
+from perdure.store.sql.ledger import Ledger, NeedsLocks
 from perdure.store.sql.migrate import is_current, migrate
 from perdure.store.sql.parts import Lanes
+from perdure.store.sql.schema import RunRow
+from perdure.store.sql.transitions import Transitions, touched
 from perdure.store.url import DatabaseUrl
 
 log = logging.getLogger("perdure")
 
 PATIENCE_SECONDS = 60.0
-_DIALECTS = {"sqlite": ("sqlite", "Sqlite")}
+_MOST_REMEMBERED = 100_000
+# The module, which is also the name of its extra, and the class.
+_DIALECTS = {
+    "sqlite": ("sqlite", "Sqlite"),
+    "postgresql": ("postgres", "Postgres"),
+    "mysql": ("mysql", "Mysql"),
+}
 
 
-async def connect(url: DatabaseUrl) -> Database:
-    if url.dialect not in _DIALECTS:
-        raise StoreError(f"cannot open {url}: this version stores runs in SQLite only")
+def dialect_of(url: DatabaseUrl) -> type[Database]:
     module, name = _DIALECTS[url.dialect]
-    dialect: type[Database] = getattr(import_module(f"perdure.store.sql.{module}"), name)
-    return await dialect.open(url)
+    try:
+        dialect: type[Database] = getattr(import_module(f"perdure.store.sql.{module}"), name)
+    except ModuleNotFoundError as error:
+        raise StoreError(
+            f"{url.dialect} needs the package {error.name}; install Perdure with the extra "
+            f'"{module}", as in pip install "perdure[{module}]"'
+        ) from None
+    return dialect
 
 
 class Transactions:
@@ -34,10 +46,13 @@ class Transactions:
         self.database = database
         self.now = database.now
         self._lanes = Lanes()
+        # The rows of the runs that this process holds, as it last wrote them.
+        self._remembered: dict[str, RunRow] = {}
+        self._tell: Callable[[News], None] = lambda _: None
 
     @classmethod
     async def open(cls, url: DatabaseUrl) -> Self:
-        store = cls(await connect(url))
+        store = cls(await dialect_of(url).open(url))
         try:
             if not await store._read(is_current):
                 await store._write(migrate)
@@ -49,14 +64,69 @@ class Transactions:
     async def close(self) -> None:
         await self.database.close()
 
+    def listen(self, tell: Callable[[News], None]) -> None:
+        self._tell = tell
+        self.database.listen(tell)
+
     async def commit(self, writes: Sequence[Write]) -> list[Verdict]:
+        named = dict(touched(writes))
+        if (verdicts := await self._commit_from_memory(writes, named)) is not None:
+            return verdicts
+
         async def apply(session: Session) -> tuple[Ledger, list[Verdict]]:
             ledger = Ledger(session, self.now(), self._lanes.known)
-            return ledger, await ledger.apply(writes)
+            await ledger.lock(named)
+            ledger.now = self.now()  # a time taken under the locks orders what they guard
+            verdicts = await Transitions(ledger).apply(writes)
+            await ledger.save()
+            return ledger, verdicts
 
         ledger, verdicts = await self._write(apply)
-        self._lanes.known.update(ledger.new_lanes)
+        self._committed(ledger)
         return verdicts
+
+    async def _commit_from_memory(
+        self, writes: Sequence[Write], named: dict[str, bool]
+    ) -> list[Verdict] | None:
+        """The same rules without a read: the changes apply only if no row has a newer revision."""
+        ledger, remembered = Ledger(None, self.now(), self._lanes.known), self._remembered
+        for run_id, fresh in named.items():
+            if (run := remembered.pop(run_id, None)) is not None:
+                ledger.runs[run_id] = ledger.progressed[run_id] = run
+            elif fresh:
+                ledger.absent.add(run_id)
+        if len(ledger.runs) + len(ledger.absent) < len(named):
+            return None
+        try:
+            verdicts = await Transitions(ledger).apply(writes)
+            if any(verdict.outcome is not DONE for verdict in verdicts):
+                return None
+            if not await self.database.apply_alone(ledger.changes()):
+                return None
+        except NeedsLocks:
+            return None
+        except Exception as error:
+            if self.database.is_own(error):
+                return None  # the locking way finds out whether it was stored
+            raise
+        self._committed(ledger)
+        return verdicts
+
+    def _committed(self, ledger: Ledger) -> None:
+        self._lanes.known.update(ledger.new_lanes)
+        remembered = self._remembered
+        if len(remembered) > _MOST_REMEMBERED:
+            remembered.clear()
+        for run_id, run in ledger.runs.items():
+            if run.owner in self.database.workers:
+                remembered[run_id] = run
+            else:
+                remembered.pop(run_id, None)
+        if ledger.has_work:
+            self._tell("work")
+            self.database.notify("work")
+        if ledger.has_stops:
+            self.database.notify("stop")
 
     def _write(self, work: Work[T]) -> Awaitable[T]:
         return self._persist(self.database.write, work)
@@ -75,7 +145,7 @@ class Transactions:
             except Exception as error:
                 if not database.is_own(error):
                     raise
-                cause = f"{database.url}: {error or type(error).__name__}"
+                cause = f"{database.url}: {database.explain(error)}"
                 if not database.is_passing(error):
                     raise StoreError(f"cannot use the database {cause}") from error
                 give_up_at = give_up_at or time.monotonic() + PATIENCE_SECONDS

@@ -1,0 +1,116 @@
+"""Starts a run inside the caller's own open transaction, whichever library that belongs to."""
+
+import inspect
+import re
+import sqlite3
+from collections.abc import Callable
+from typing import Any
+
+from perdure.model.errors import InvalidInput
+from perdure.store.interface import Borrowed
+from perdure.store.sql.dialect import Change, Session, Stale, Values
+from perdure.store.sql.schema import RUNS
+
+_LIBRARIES = ("sqlalchemy", "sqlmodel", "sqlite3", "aiosqlite", "asyncpg", "psycopg", "psycopg2")
+_IF_ABSENT = {
+    "sqlite": "INSERT OR IGNORE INTO {}",
+    "postgresql": "INSERT INTO {} ON CONFLICT DO NOTHING",
+    "mysql": "INSERT IGNORE INTO {}",
+}
+
+
+async def _call_here(call: Callable[[], Any]) -> Any:
+    result = call()
+    return await result if inspect.isawaitable(result) else result
+
+
+class ForeignSession(Session):
+    """Only inserts and simple reads, with nothing that would change the caller's session."""
+
+    def __init__(self, connection: Any, dialect: str) -> None:
+        borrowed = (
+            connection if isinstance(connection, Borrowed) else Borrowed(connection, _call_here)
+        )
+        self._connection, self._call = borrowed
+        self._dialect = dialect
+        libraries = (cls.__module__.partition(".")[0] for cls in type(self._connection).__mro__)
+        self._library = next((name for name in libraries if name in _LIBRARIES), "")
+        if not self._library or not any(
+            hasattr(self._connection, name) for name in ("commit", "is_in_transaction")
+        ):
+            raise InvalidInput(
+                "connection must be an open connection of sqlite3, asyncpg or psycopg, or a "
+                f"SQLAlchemy connection or session, not {type(self._connection).__name__}"
+            )
+
+    async def _run(self, sql: str, values: tuple[Any, ...], fetch: bool) -> Any:
+        """The rows, or else how many were inserted."""
+        connection, call, library = self._connection, self._call, self._library
+        values = tuple(str(value) if isinstance(value, str) else value for value in values)
+        numbers = iter(range(1, len(values) + 1))
+        if library == "asyncpg":
+            sql = re.sub(r"\?", lambda _: f"${next(numbers)}", sql)
+            if fetch:
+                return await connection.fetch(sql, *values)
+            return int((await connection.execute(sql, *values)).rpartition(" ")[2])
+        if library in ("sqlalchemy", "sqlmodel"):
+            from sqlalchemy import text
+
+            statement = text(re.sub(r"\?", lambda _: f":p{next(numbers)}", sql))
+            named = {f"p{number}": value for number, value in enumerate(values, 1)}
+            cursor = await call(lambda: connection.execute(statement, named))
+        else:
+            cursor = await call(connection.cursor)
+            # Whatever shape the caller has chosen for rows, these come as tuples.
+            if library == "psycopg":
+                from psycopg.rows import tuple_row
+
+                cursor.row_factory = tuple_row
+            elif hasattr(cursor, "row_factory"):
+                cursor.row_factory = None
+            sql = sql if "sqlite" in library else sql.replace("?", "%s")
+            await call(lambda: cursor.execute(sql, values))
+        return await call(cursor.fetchall) if fetch else cursor.rowcount
+
+    async def fetch(self, sql: str, *values: Any) -> Values:
+        rows = await self._run(sql, values, fetch=True)
+        return [[bytes(v) if isinstance(v, memoryview) else v for v in row] for row in rows]
+
+    async def execute(self, sql: str, *values: Any) -> int:
+        return int(await self._run(sql, values, fetch=False))
+
+    async def make(self, change: Change) -> int:
+        """A clash must not raise, since on PostgreSQL that would end the caller's transaction."""
+        marks = ", ".join("?" * len(change.names))
+        sql = _IF_ABSENT[self._dialect].format(f"{change.table.name} VALUES ({marks})")
+        for row in change.rows:
+            if await self.execute(sql, *row) == 0 and change.table is RUNS:
+                raise Stale
+        return len(change.rows)
+
+    async def check_transaction(self) -> None:
+        """Outside a transaction, a worker could see a run before its journal."""
+        # Some drivers begin only with the first write, so this is one that changes nothing.
+        await self.execute("DELETE FROM perdure_seen WHERE 1 = 0")
+        driver = await self._driver()
+        if not await self._call(lambda: _in_transaction(driver)):
+            raise InvalidInput("connection is in autocommit mode; begin a transaction on it first")
+
+    async def _driver(self) -> Any:
+        connection = self._connection
+        if self._library not in ("sqlalchemy", "sqlmodel"):
+            return connection
+        if hasattr(connection, "flush"):  # a session
+            connection = await self._call(connection.connection)
+        plain = getattr(connection, "sync_connection", connection)
+        return plain.connection.driver_connection
+
+
+def _in_transaction(driver: Any) -> bool:
+    if isinstance(driver, sqlite3.Connection) or hasattr(driver, "in_transaction"):
+        return bool(driver.in_transaction)
+    if hasattr(driver, "is_in_transaction"):
+        return bool(driver.is_in_transaction())
+    if hasattr(driver, "get_autocommit"):
+        return not driver.get_autocommit() or bool(getattr(driver, "server_status", 0) & 1)
+    return not hasattr(driver, "info") or bool(driver.info.transaction_status)

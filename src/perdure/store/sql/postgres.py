@@ -1,0 +1,254 @@
+"""PostgreSQL, through asyncpg: directly, or behind a pooler in transaction mode."""
+
+import asyncio
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import Context
+from functools import lru_cache
+from itertools import count
+from typing import Any, ClassVar
+from urllib.parse import quote, urlencode
+
+import asyncpg  # type: ignore[import-untyped]
+
+from perdure.model.errors import InvalidInput
+from perdure.model.records import News
+from perdure.store.sql.dialect import NO_HINTS, Change, Stale, Values
+from perdure.store.sql.notices import Notices
+from perdure.store.sql.schema import Table
+from perdure.store.sql.server import Clock, Server, ServerSession
+from perdure.store.url import DatabaseUrl
+
+_MARKS = {
+    "in": "= ANY(?)",
+    "by": NO_HINTS,
+    "now": "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint",
+    "lock": "FOR UPDATE",
+    "skip": "FOR UPDATE SKIP LOCKED",
+}
+_ARRAYS = {"name": "text[]", "text": "text[]", "integer": "bigint[]", "bytes": "bytea[]"}
+_SCHEMA_LOCK = 0x7065_7264_7572_65  # "perdure"
+# Every statement is written for an index. Left to choose, the planner picks a scan while a table
+# is empty, and a prepared statement keeps that plan as the table grows.
+_PLANNER = {
+    "plan_cache_mode": "force_generic_plan",
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "enable_material": "off",
+    "jit": "off",
+}
+# By the start of the SQLSTATE: connection, deadlock, resources, shutdown, read-only, lock timeout,
+# and a key that another transaction has just taken.
+_PASSING = ("08", "40", "53", "57", "58", "25006", "25P03", "55P03", "23505")
+_DRIVER_OPTIONS = (
+    "host port user password passfile dbname sslmode sslcert sslkey sslrootcert sslcrl "
+    "sslpassword sslnegotiation target_session_attrs application_name options"
+)
+
+
+@lru_cache(maxsize=512)
+def translate(sql: str) -> str:
+    numbers = count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql.format_map(_MARKS))
+
+
+def _source(table: Table[Any], columns: Sequence[str], first: int) -> str:
+    arrays = (f"${i}::{_ARRAYS[table.columns[n].type]}" for i, n in enumerate(columns, first))
+    return f"unnest({', '.join(arrays)}) AS v({', '.join(f'c{i}' for i in range(len(columns)))})"
+
+
+Shape = tuple[str, Table[Any], tuple[str, ...]]
+
+
+@lru_cache(maxsize=512)
+def _merged_sql(shapes: tuple[Shape, ...]) -> str:
+    """All changes as one statement, which makes them only if every updated row still matches."""
+    starts = [1]
+    for _, _, columns in shapes:
+        starts.append(starts[-1] + len(columns))
+    updated = [(start, s[1]) for start, s in zip(starts, shapes, strict=False) if s[0] == "update"]
+    check = "SELECT true AS ok"
+    if updated:
+        ids = " || ".join(f"${start}::text[]" for start, _ in updated)
+        revs = " || ".join(f"${start + 1}::bigint[]" for start, _ in updated)
+        # In the order of their ids, as all other transactions lock them.
+        check = (
+            f"SELECT count(*) = cardinality({ids}) AS ok FROM "
+            f'(SELECT * FROM unnest({ids}, {revs}) AS u(id, rev) ORDER BY id COLLATE "C") u, '
+            f"LATERAL (SELECT 1 FROM {updated[0][1].name} t WHERE t.id = u.id AND t.rev = u.rev "
+            "FOR UPDATE) locked"
+        )
+    parts = [f"unchanged AS MATERIALIZED ({check})"]
+    for start, (verb, table, columns) in zip(starts, shapes, strict=False):
+        source, go = _source(table, columns, start), "(SELECT ok FROM unchanged)"
+        if verb.startswith("insert"):
+            sql = f"INSERT INTO {table.name} SELECT * FROM {source} WHERE {go}"
+            sql += " ON CONFLICT DO NOTHING" if verb == "insert if absent" else ""
+        else:
+            match = " AND ".join(f"t.{name} = v.c{i}" for i, name in enumerate(table.key))
+            # The array bounds the work whichever way round the planner joins.
+            match += f" AND t.{table.key[0]} = ANY(${start}::text[]) AND {go}"
+            if verb == "delete":
+                sql = f"DELETE FROM {table.name} t USING {source} WHERE {match}"
+            else:
+                sets = ", ".join(f"{name} = v.c{i}" for i, name in enumerate(columns) if i > 1)
+                sql = f"UPDATE {table.name} t SET {sets} FROM {source} WHERE {match}"
+        parts.append(f"change{start} AS ({sql})")
+    return f"WITH {', '.join(parts)} SELECT ok FROM unchanged"
+
+
+class PostgresSession(ServerSession):
+    TYPES: ClassVar = {
+        "name": 'TEXT COLLATE "C"',
+        "text": "TEXT",
+        "integer": "BIGINT",
+        "bytes": "BYTEA",
+    }
+
+    # Not to_regclass, whose cache can miss a table made while this waited for the schema lock.
+    FIND_TABLE = (
+        "SELECT 1 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace "
+        "WHERE c.relname = ? AND n.nspname = current_schema()"
+    )
+
+    def __init__(self, connection: Any, begin: str) -> None:
+        self.connection = connection
+        self._begin = begin
+
+    async def fetch(self, sql: str, *values: Any) -> Values:
+        rows: Values = await self.connection.fetch(translate(sql), *values)
+        return rows
+
+    async def execute(self, sql: str, *values: Any) -> int:
+        matched = (await self.connection.execute(translate(sql), *values)).rpartition(" ")[2]
+        return int(matched) if matched.isdigit() else 0
+
+    async def apply(self, changes: Sequence[Change]) -> None:
+        if changes:
+            sql = _merged_sql(tuple([(c.verb, c.table, c.names) for c in changes]))
+            arrays = [column for change in changes for column in zip(*change.rows, strict=True)]
+            if not await self.connection.fetchval(sql, *arrays):
+                raise Stale
+
+    async def lock_schema(self) -> None:
+        await self.execute(f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
+
+    def table_options(self, table: Table[Any]) -> str:
+        # Room on each page lets a step's update leave the indexes alone.
+        return " WITH (fillfactor = 70)" if "rev" in table.columns else ""
+
+    async def begin(self) -> None:
+        await self.connection.execute(self._begin)
+
+    async def commit(self) -> None:
+        await self.connection.execute("COMMIT")
+
+    async def rollback(self) -> None:
+        await self.connection.execute("ROLLBACK")
+
+    async def close(self) -> None:
+        await self.connection.close()
+
+    def terminate(self) -> None:
+        self.connection.terminate()
+
+
+class Postgres(Server):
+    # The last three mean something only to other clients, but hosted databases hand them out.
+    OPTIONS = frozenset([*_DRIVER_OPTIONS.split(), "ssl", "channel_binding", "pgbouncer", "supa"])
+
+    def __init__(self, url: DatabaseUrl, clock: Clock | None = None) -> None:
+        super().__init__(url, clock)
+        options = {"application_name": "perdure", "sslmode": self.options.get("ssl", "")}
+        options |= {n: v for n, v in self.options.items() if n in _DRIVER_OPTIONS.split()}
+        options["sslmode"] = {"true": "require", "false": "disable"}.get(
+            options["sslmode"].lower(), options["sslmode"]
+        )
+        parts = {"host": url.host, "port": url.port, "user": url.user, "password": url.password}
+        query = {name: value for name, value in (parts | options).items() if value}
+        self._dsn = f"postgresql:///{quote(url.database, safe='')}?{urlencode(query)}"
+        self._pooled = False
+        self._notices: Notices | None = None
+        self._noticing: asyncio.Task[None]
+
+    async def _dial(self) -> Any:
+        """A pooler hands out a made-up process id. Behind one, nothing outlasts a transaction."""
+        try:
+            cache = {"statement_cache_size": 0 if self._pooled else 512}
+            connection = await asyncpg.connect(self._dsn, max_cached_statement_lifetime=0, **cache)
+        except asyncpg.ClientConfigurationError as error:
+            raise InvalidInput(f"the database URL has a wrong option: {error}") from None
+        if self._pooled:
+            return connection
+        try:
+            # Without parameters, `execute` prepares nothing.
+            same = f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}"
+            self._pooled = await connection.execute(same) != "SELECT 1"
+        except BaseException:
+            connection.terminate()
+            raise
+        if not self._pooled:
+            return connection
+        await connection.close()
+        return await self._dial()
+
+    async def connect(self) -> ServerSession:
+        connection = await self._dial()
+        try:
+            limit = max(round(self.idle_transaction_limit * 1000), 100)
+            settings = {"idle_in_transaction_session_timeout": str(limit)}
+            if await connection.fetchval("SHOW synchronous_commit") == "off":
+                settings["synchronous_commit"] = "on"
+            begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+            if self._pooled:
+                begin += "".join(f"; SET LOCAL {name} = {to}" for name, to in settings.items())
+            else:
+                settings |= _PLANNER | {"default_transaction_isolation": "'read committed'"}
+                await connection.execute("; ".join(f"SET {n} = {to}" for n, to in settings.items()))
+        except BaseException:
+            connection.terminate()
+            raise
+        return PostgresSession(connection, begin)
+
+    async def apply_alone(self, changes: Sequence[Change]) -> bool:
+        if self._pooled:
+            return await super().apply_alone(changes)
+        # One statement is a transaction by itself: one round trip where there would be three.
+        with suppress(Stale):
+            await self.read(lambda session: session.apply(changes))
+            return True
+        return False
+
+    def is_own(self, error: Exception) -> bool:
+        own = asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError
+        return isinstance(error, own)
+
+    def is_passing(self, error: Exception) -> bool:
+        if isinstance(error, asyncpg.PostgresError):
+            return str(error.sqlstate).startswith(_PASSING)
+        return not isinstance(error, ValueError)
+
+    def listen(self, tell: Callable[[News], None]) -> None:
+        self._start_notices().listen(tell)
+
+    def notify(self, news: News) -> None:
+        self._start_notices().send(news)
+
+    def _start_notices(self) -> Notices:
+        if self._notices is None:
+            self._notices = Notices(self._dial, can_listen=not self._pooled)
+            self._noticing = asyncio.create_task(self._notices.run(), context=Context())
+        return self._notices
+
+    async def close(self) -> None:
+        try:
+            if self._notices is not None:
+                self._notices.finish()
+                await asyncio.wait([self._noticing], timeout=0.5)
+                self._noticing.cancel()
+                await asyncio.wait([self._noticing])
+        finally:
+            await super().close()

@@ -1,0 +1,138 @@
+"""A run's dealings with other runs: the steps that it delegates, and the parent that it serves.
+
+An activity on another worker is a child run of one step. Leases, retries, cancellation and
+quarantine then work for it as they do for any run.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import Raw
+
+from perdure.authoring.remote import CallOptions, RemoteActivity, pack_policy
+from perdure.core.command import Command
+from perdure.core.execution import Execution
+from perdure.model import codec
+from perdure.model.history import History
+from perdure.model.journal import (
+    Abandoned,
+    Created,
+    Delegated,
+    Ended,
+    Entry,
+    Parent,
+    RemoteCall,
+    Retrying,
+    encode_entries,
+)
+from perdure.model.outcomes import report
+from perdure.model.records import (
+    DECLARED_QUEUE,
+    Effects,
+    Lane,
+    NewRun,
+    Tie,
+    first_turn,
+    new_token,
+)
+
+if TYPE_CHECKING:
+    from perdure.worker.host import Host
+    from perdure.worker.run import HotRun
+
+
+class _Leased(NamedTuple):
+    run: "HotRun"
+    journal: bytes
+
+
+class Family:
+    """Only runs that have a parent or delegate a step have one."""
+
+    def __init__(self, host: "Host", run_id: str, lane: Lane, created: Created) -> None:
+        self._host = host
+        self._run_id = run_id
+        self._lane = lane
+        self._created = created
+        self._delegated: dict[int, Delegated] = {}
+        # Steps whose children must be told again that they are wanted.
+        self._rejoining: set[int] = set()
+        self._effects = Effects()
+        self._leased: list[_Leased] = []
+
+    def recall(self, history: History) -> None:
+        """Before the run is restored."""
+        self._delegated = {e.step: e for e in history.entries if type(e) is Delegated}
+
+    def rewound(self, execution: Execution, history: History) -> None:
+        for step, delegated in list(self._delegated.items()):
+            if step in execution.pending:
+                self._rejoining.add(step)
+            elif step in history.unsettled:
+                del self._delegated[step]
+                if not delegated.detached:
+                    self._effects.cancels.append(delegated.child)
+
+    def has_delegated(self, step: int) -> bool:
+        return step in self._delegated
+
+    def delegate(self, execution: Execution, command: Command, now: int, is_new: bool) -> None:
+        step = command.step
+        if step in self._delegated and step not in self._rejoining:
+            return
+        self._rejoining.discard(step)
+        created, key = self._created, execution.key_of(step)
+        # The same child every time, so that a retried step finds the one that it started.
+        child_id = f"{created.at:014x}{key[:16]}"
+        parent = Parent(self._run_id, step, created.parent.root if created.parent else self._run_id)
+        child = Created(now, Raw(b""), created.metadata, new_token(), parent=parent)
+        lane, tie = self._describe(command, key, child)
+        new = NewRun(lane, now, child.seed, None, is_new)
+        new.root, new.parent, new.parent_step, new.tie = parent.root, self._run_id, step, tie
+        journal = encode_entries([child])
+        if new.fresh and (leased := self._host.lease(child_id, new, child.origin)):
+            self._leased.append(_Leased(leased[0], journal))
+        self._effects.children.append(first_turn(child_id, new, journal, now))
+        self._delegated[step] = Delegated(now, step, child_id, tie is Tie.DETACHED)
+        execution.deliver(self._delegated[step])
+
+    def _describe(self, command: Command, key: str, child: Created) -> tuple[Lane, Tie]:
+        """Fills in what the child is to do."""
+        callee: CallOptions
+        callee, frozen = command.detail
+        child.input = Raw(
+            frozen if isinstance(frozen, bytes) else codec.dump([list(frozen[0]), frozen[1]])
+        )
+        child.origin = getattr(callee, "origin", "")
+        by_name = isinstance(callee, RemoteActivity)
+        child.call = RemoteCall(
+            key, callee.chosen_timeout, pack_policy(callee.chosen_policy), by_name
+        )
+        queue = callee.queue or DECLARED_QUEUE
+        return Lane("activity", callee.name, "", queue, self._lane.priority), Tie.ATTACHED
+
+    def effects(self, entries: list[Entry]) -> Effects | None:
+        """What must be stored together with these entries."""
+        effects, parent = self._effects, self._created.parent
+        for entry in entries:
+            if type(entry) is Abandoned and (delegated := self._delegated.get(entry.step)):
+                if not delegated.detached:
+                    effects.cancels.append(delegated.child)
+            elif parent is None:
+                continue
+            elif type(entry) is Ended and entry.retry_at is None:
+                effects.reports.append(encode_entries([report(self._run_id, parent.step, entry)]))
+            elif type(entry) is Retrying and self._created.call:
+                retrying = Retrying(entry.at, parent.step, entry.failure, entry.due)
+                effects.reports.append(encode_entries([retrying]))
+        if effects.reports and parent is not None:
+            effects.parent = parent.run_id
+        elif not (effects.children or effects.cancels):
+            return None
+        self._effects = Effects()
+        return effects
+
+    def settle(self, stored: bool) -> None:
+        """Start the children that were leased here, or forget them."""
+        leased, self._leased = self._leased, []
+        for run, journal in leased:
+            self._host.settle_lease(run, journal, stored)
