@@ -14,6 +14,7 @@ from perdure.store.interface import BaseStore
 log = logging.getLogger("perdure")
 
 MAX_WRITES = 256
+_FEWEST_TO_SPLIT = 32
 MAX_BYTES = 4 * 1024 * 1024
 
 Done: TypeAlias = Callable[[Verdict | Exception], None]
@@ -50,9 +51,11 @@ class Batcher:
 
     async def _flush_all(self) -> None:
         batch: list[tuple[Write, Done]] = []
+        # A crowd goes in two halves, so that one half's code runs while the other is written.
+        most = min(max(len(self._waiting) // 2, _FEWEST_TO_SPLIT), MAX_WRITES)
         try:
             while self._waiting:
-                batch = self._take()
+                batch, most = self._take(most), MAX_WRITES
                 await self._flush(batch)
         except asyncio.CancelledError:
             left, self._waiting = [*batch, *self._waiting], deque()
@@ -62,10 +65,10 @@ class Batcher:
         finally:
             self._flusher = None
 
-    def _take(self) -> list[tuple[Write, Done]]:
+    def _take(self, most: int) -> list[tuple[Write, Done]]:
         batch: list[tuple[Write, Done]] = []
         size = 0
-        while self._waiting and len(batch) < MAX_WRITES and size < MAX_BYTES:
+        while self._waiting and len(batch) < most and size < MAX_BYTES:
             batch.append(self._waiting.popleft())
             size += len(getattr(batch[-1][0], "body", b""))
         return batch

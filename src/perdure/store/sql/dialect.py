@@ -38,6 +38,13 @@ class Change(NamedTuple):
         table = self.table
         return self.columns or (table.key if self.verb == "delete" else table.row.__struct_fields__)
 
+    @property
+    def shape(self) -> "Shape":
+        return self.verb, self.table, self.names
+
+
+Shape: TypeAlias = tuple[str, Table[Any], tuple[str, ...]]
+
 
 class Stale(Exception):
     """A row is not as a change expected it, so the transaction must be rolled back."""

@@ -14,7 +14,7 @@ import asyncpg  # type: ignore[import-untyped]
 
 from perdure.model.errors import InvalidInput
 from perdure.model.records import News
-from perdure.store.sql.dialect import NO_HINTS, Change, Stale, Values
+from perdure.store.sql.dialect import NO_HINTS, Change, Shape, Stale, Values
 from perdure.store.sql.notices import Notices
 from perdure.store.sql.schema import Table
 from perdure.store.sql.server import Clock, Server, ServerSession
@@ -60,9 +60,6 @@ def _source(table: Table[Any], columns: Sequence[str], first: int) -> str:
     return f"unnest({', '.join(arrays)}) AS v({', '.join(f'c{i}' for i in range(len(columns)))})"
 
 
-Shape = tuple[str, Table[Any], tuple[str, ...]]
-
-
 @lru_cache(maxsize=512)
 def _merged_sql(shapes: tuple[Shape, ...]) -> str:
     """All changes as one statement, which makes them only if every updated row still matches."""
@@ -89,8 +86,7 @@ def _merged_sql(shapes: tuple[Shape, ...]) -> str:
             sql += " ON CONFLICT DO NOTHING" if verb == "insert if absent" else ""
         else:
             match = " AND ".join(f"t.{name} = v.c{i}" for i, name in enumerate(table.key))
-            # The array bounds the work whichever way round the planner joins.
-            match += f" AND t.{table.key[0]} = ANY(${start}::text[]) AND {go}"
+            match += f" AND {go}"
             if verb == "delete":
                 sql = f"DELETE FROM {table.name} t USING {source} WHERE {match}"
             else:
@@ -128,7 +124,7 @@ class PostgresSession(ServerSession):
 
     async def apply(self, changes: Sequence[Change]) -> None:
         if changes:
-            sql = _merged_sql(tuple([(c.verb, c.table, c.names) for c in changes]))
+            sql = _merged_sql(tuple([change.shape for change in changes]))
             arrays = [column for change in changes for column in zip(*change.rows, strict=True)]
             if not await self.connection.fetchval(sql, *arrays):
                 raise Stale

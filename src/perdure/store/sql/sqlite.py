@@ -4,7 +4,7 @@ import asyncio
 import os
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain
@@ -14,15 +14,19 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from perdure.model.errors import StoreError
-from perdure.store.sql.dialect import NO_HINTS, Change, Database, Session, T, Values, Work
+from perdure.store.sql.dialect import NO_HINTS, Change, Database, Session, Stale, T, Values, Work
 from perdure.store.sql.filelock import FileLock, held_since_touched, touch
 from perdure.store.sql.schema import Row, Table, WorkerRow
+from perdure.store.sql.sqlite_batch import Batch, Batches
 from perdure.store.url import MEMORY, DatabaseUrl
 
 _OLDEST = (3, 35)
 _MOST_ROWS = 256  # per statement, far below the limit of 32,766 values
 # A little below the size at which an application's own connections would checkpoint.
 _LOG_BYTES = 3_500_000
+# From this many rows on, a batch is worth writing beside the event loop and not in turn with it.
+_OVERLAP_ROWS = 32
+_HANDOVER_SECONDS = 0.001
 _PASSING = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _MARKS = {"in": "IN (SELECT value FROM json_each(?))", "by": NO_HINTS, "lock": "", "skip": ""}
 _to_json = msgspec.json.Encoder().encode
@@ -174,6 +178,7 @@ class Sqlite(Database):
         self._sessions: dict[_Thread, SqliteSession] = {}
         self._write_lock: FileLock | None = None
         self._worker_locks: dict[str, FileLock] = {}
+        self._batches: Batches | None = None
         self._guard: sqlite3.Connection | None = None
 
     @classmethod
@@ -208,6 +213,19 @@ class Sqlite(Database):
         if self._writer not in self._sessions:  # the writer sets the file up
             await self._writer.run(partial(self._session, self._writer))
         return await self._reader.run(lambda: finish(work, self._session(self._reader)))
+
+    async def apply_alone(self, changes: Sequence[Change]) -> bool:
+        if self._in_memory or len(changes[0].rows) + len(changes[-1].rows) < _OVERLAP_ROWS:
+            return await super().apply_alone(changes)
+        under_way = threading.Lock()
+        under_way.acquire()
+        written = self._writer.run(partial(self._apply_batch, Batch(changes), under_way))
+        # The writer can only begin while this thread leaves the interpreter to it.
+        under_way.acquire(timeout=_HANDOVER_SECONDS)
+        with suppress(Stale):
+            await written
+            return True
+        return False
 
     def is_passing(self, error: Exception) -> bool:
         return getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING
@@ -258,8 +276,8 @@ class Sqlite(Database):
             connection.execute("BEGIN IMMEDIATE")
             result = finish(work, session)
             connection.execute("COMMIT")
-            if lock and os.stat(self._log).st_size > _LOG_BYTES:
-                self._checkpoint(connection)
+            if lock:
+                self._checkpoint_if_due(connection)
             return result
         finally:
             try:
@@ -269,9 +287,25 @@ class Sqlite(Database):
                 if lock:
                     lock.release()
 
-    def _checkpoint(self, connection: sqlite3.Connection) -> None:
+    def _apply_batch(self, batch: Batch, under_way: threading.Lock) -> None:
+        connection, lock = self._session(self._writer).connection, self._write_lock
+        assert lock is not None
+        batches = self._batches = self._batches or Batches(connection)
+        statement, is_free = batches.prepare(batch), lock.acquire(wait=False)
+        under_way.release()
+        if not is_free:
+            lock.acquire()
+        try:
+            batches.run(statement, batch)
+            self._checkpoint_if_due(connection)
+        finally:
+            lock.release()
+
+    def _checkpoint_if_due(self, connection: sqlite3.Connection) -> None:
         """Up to SQLite 3.51.2, a checkpoint beside another connection's commit can corrupt the
         file. So a second connection keeps all writers out meanwhile, the application's too."""
+        if os.stat(self._log).st_size <= _LOG_BYTES:
+            return
         if self._guard is None:
             self._guard = sqlite3.connect(self.url.database, timeout=0, isolation_level=None)
         with suppress(sqlite3.OperationalError):  # the commit stands, and the next one tries again
