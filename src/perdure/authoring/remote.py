@@ -99,7 +99,7 @@ def remote_activity(
 def pack_policy(policy: RetryPolicy | None) -> dict[str, Any] | None:
     if policy is None:
         return None
-    return dataclasses.asdict(policy) | {"no_retry": [class_name(c) for c in policy.no_retry]}
+    return dataclasses.asdict(policy) | {"no_retry": sorted(map(class_name, policy.no_retry))}
 
 
 def unpack_policy(packed: dict[str, Any] | None) -> RetryPolicy | None:

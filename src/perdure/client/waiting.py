@@ -38,7 +38,9 @@ def unserved(run: RunRecord, peers: Iterable[Peer]) -> str | None:
         return None
     what = f"the {lane.kind} {lane.name!r}"
     what += f" in version {lane.version!r}" if lane.version else ""
-    what += f" on the queue {lane.queue!r}" if lane.queue else ""
+    declared = filter(None, (peer.offer.activities.get(lane.name) for peer in alive))
+    queue = lane.queue or next(declared, None)
+    what += f" on the queue {queue!r}" if queue else ""
     served = {name for peer in alive for name in peer.offer.activities if lane.kind == "activity"}
     typo = "" if lane.name in served else did_you_mean(lane.name, served)
     return (

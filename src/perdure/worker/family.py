@@ -4,8 +4,10 @@ An activity on another worker is a child run of one step. Leases, retries, cance
 quarantine then work for it as they do for any run.
 """
 
+from hashlib import sha256
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 from msgspec import Raw
 
 from perdure.authoring.remote import CallOptions, RemoteActivity, pack_policy
@@ -81,11 +83,15 @@ class Family:
             return
         self._rejoining.discard(step)
         created, key = self._created, execution.key_of(step)
-        # The same child every time, so that a retried step finds the one that it started.
-        child_id = f"{created.at:014x}{key[:16]}"
         parent = Parent(self._run_id, step, created.parent.root if created.parent else self._run_id)
         child = Created(now, Raw(b""), created.metadata, new_token(), parent=parent)
         lane, tie = self._describe(command, key, child)
+        # The same child every time, so that a retried step finds the one that it started,
+        # unless the code has been mended to ask for another queue, timeout or policy.
+        terms = sha256(msgspec.json.encode([key, lane.queue, child.call])).hexdigest()
+        child_id = f"{created.at:014x}{terms[:16]}"
+        if (earlier := self._delegated.get(step)) and earlier.child != child_id:
+            self._effects.cancels.append(earlier.child)
         new = NewRun(lane, now, child.seed, None, is_new)
         new.root, new.parent, new.parent_step, new.tie = parent.root, self._run_id, step, tie
         journal = encode_entries([child])

@@ -6,7 +6,7 @@ import socket
 import time
 
 from perdure.model.errors import StoreError
-from perdure.model.records import DECLARED_QUEUE, LAST_CHANCE, Backlog, Offer, Peer, Wanted
+from perdure.model.records import DECLARED_QUEUE, LAST_CHANCE, Backlog, Lane, Offer, Peer, Wanted
 from perdure.model.times import SECOND
 from perdure.worker.heartbeat import Heartbeat
 from perdure.worker.host import Host
@@ -32,14 +32,15 @@ class Poller:
         self._suspects_tried = 0
         self._peers: list[Peer] = []
         self._started_at = host.now()
-        self._peer_check_at = self._audit_at = self._sweep_at = 0.0
+        self._peer_check_at = self._audit_at = self._sweep_at = self._sweep_until = 0.0
 
     async def join(self) -> None:
         """Under a fresh id, so that nothing held by an earlier life counts as this one's."""
         host = self._host
         host.worker_id = f"{socket.gethostname():.60}-{os.getpid()}-{os.urandom(4).hex()}"
+        since = time.monotonic()
         await self._register()
-        self._heartbeat = Heartbeat(self._store, host.worker_id, host.settings.lease)
+        self._heartbeat = Heartbeat(self._store, host.worker_id, host.settings.lease, since)
         host.accepting = not host.steps.paused
 
     async def leave(self) -> None:
@@ -105,11 +106,14 @@ class Poller:
     async def _claim(self, due: list[Backlog]) -> int:
         host, claimed, starved = self._host, 0, set()
         due.sort(key=lambda backlog: (-backlog.lane.priority, backlog.due_at))
+        # The peers' shares, which they may have no room for. Lower priorities leave room for them.
+        left: list[tuple[Lane, int]] = []
         for backlog in due:
             lane = backlog.lane
-            limit = min(
-                host.room_for(lane), self._trial_size() if backlog.suspects else _MOST_PER_CLAIM
+            room = host.room_for(lane) - sum(
+                n for other, n in left if other.kind == lane.kind and other.priority > lane.priority
             )
+            limit = min(room, self._trial_size() if backlog.suspects else _MOST_PER_CLAIM)
             claims = []
             if limit > 0 and host.accepting:
                 sharers = 1 + sum(peer.serves("", lane) for peer in self._peers)
@@ -119,6 +123,7 @@ class Poller:
                     claims = await self._store.claim(host.worker_id, wanted)
                 finally:
                     host.taken[lane.kind] -= limit
+                left.append((lane, len(claims) * (sharers - 1)))
             for claim in claims:
                 host.take(claim)
             claimed += len(claims)
@@ -169,7 +174,10 @@ class Poller:
             self._heartbeat.lost = True
         self._peers = [peer for peer in others if peer.alive]
         dead = [p.worker_id for p in others if not p.alive and (steady or not p.seen_at)]
-        if dead or now >= self._sweep_at:
+        if dead:
+            # Rows that a frozen worker has locked are skipped until its transaction times out.
+            self._sweep_until = now + host.settings.lease + 1
+        if now < self._sweep_until or now >= self._sweep_at:
             self._sweep_at = now + host.settings.lease
             if freed := await self._store.reap(dead):
                 log.warning("%d unfinished runs of a dead worker are free to claim again", freed)
