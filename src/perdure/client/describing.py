@@ -117,7 +117,8 @@ def steps_of(history: History, metadata: Metadata, run_status: Status) -> list[S
         elif (found := steps.get(getattr(entry, "step", 0))) is not None:
             _update(found, entry, metadata)
     for step in steps.values():
-        if step.status is Status.WAITING and run_status is Status.RUNNING:
+        is_live = run_status is Status.RUNNING or (step.child_run_id and run_status not in FINISHED)
+        if step.status is Status.WAITING and is_live:
             is_due = step.due_at is not None and step.due_at <= datetime.now(step.due_at.tzinfo)
             step.status = Status.RUNNING if is_due else Status.WAITING
         elif step.status in (Status.RUNNING, Status.WAITING) and run_status in FINISHED:

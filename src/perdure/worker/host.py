@@ -77,7 +77,13 @@ class Host:
             return settings.most_workflows - self.taken["workflow"]
         is_async = lane.name not in self.threaded
         most = settings.most_activities if is_async else settings.most_threads
-        return most - max(self.taken["activity"], self.steps.load(is_async))
+        held = self.taken["activity"]
+        if not is_async and held >= most:
+            held = sum(
+                r.lane.kind == "activity" and r.lane.name in self.threaded
+                for r in self.runs.values()
+            )
+        return most - max(held, self.steps.load(is_async))
 
     def serves(self, queue: str | None) -> bool:
         return not queue or self.settings.queues is None or queue in self.settings.queues

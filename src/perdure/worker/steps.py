@@ -62,6 +62,7 @@ class Steps:
         self, most: int, most_threads: int, now: Callable[[], int], dying: Callable[[], bool]
     ) -> None:
         self.paused = False
+        self.is_leased: Callable[[], bool] = lambda: True
         self.tasks: dict[Attempt, asyncio.Task[None]] = {}
         self._loop = asyncio.get_running_loop()
         self._now = now
@@ -136,6 +137,8 @@ class Steps:
         try:
             if self._lingering and (thread := self._lingering.get(attempt.idempotency_key)):
                 await asyncio.shield(thread)
+            while not self.is_leased():  # the run may have passed to another worker
+                await asyncio.sleep(0.02)
             args, kwargs = activity.arguments(frozen)
             value = await run_attempt(
                 attempt,

@@ -4,15 +4,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
+from msgspec.structs import astuple
 
 from perdure.model.errors import RunNotFound
-from perdure.model.records import DefinitionInfo, Lane, Progress, RunFilter, RunRecord, Stop, Turn
+from perdure.model.records import (
+    DefinitionInfo,
+    Lane,
+    Progress,
+    RunFilter,
+    RunRecord,
+    Stop,
+    Turn,
+    lane_id,
+)
 from perdure.model.status import STOPPED, Status
 from perdure.store.sql.dialect import Session, Stale
 from perdure.store.sql.foreign import ForeignSession
 from perdure.store.sql.ledger import Ledger
 from perdure.store.sql.parts import read_journals
-from perdure.store.sql.schema import DEFINITIONS, RUNS
+from perdure.store.sql.schema import DEFINITIONS, LANES, RUNS
 from perdure.store.sql.transactions import Transactions
 from perdure.store.sql.transitions import Transitions
 
@@ -64,6 +74,14 @@ class Queries(Transactions):
     async def start_within(self, connection: Any, start: Turn) -> tuple[Lane, bytes] | None:
         session = ForeignSession(connection, self.database.url.dialect)
         await session.check_transaction()
+        assert start.new is not None
+        lane, key = start.new.lane, lane_id(start.new.lane)
+        # Apart, or other starts in the lane would wait for the caller. On SQLite they do anyway.
+        if self.database.url.dialect != "sqlite" and key not in self._lanes.known:
+            await self._write(
+                lambda own: own.insert(LANES, [(key, *astuple(lane))], if_absent=True)
+            )
+            self._lanes.known[key] = lane
         ledger = Ledger(session, self.now(), self._lanes.known)
         await Transitions(ledger).apply([start])
         try:
