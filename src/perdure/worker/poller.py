@@ -1,5 +1,6 @@
 """A worker's dealings with the store between commits: joining, finding work and mail, reaping."""
 
+import asyncio
 import logging
 import os
 import socket
@@ -41,6 +42,7 @@ class Poller:
         since = time.monotonic()
         await self._register()
         self._heartbeat = Heartbeat(self._store, host.worker_id, host.settings.lease, since)
+        host.steps.is_leased = self._heartbeat.holds
         host.accepting = not host.steps.paused
 
     async def leave(self) -> None:
@@ -69,7 +71,10 @@ class Poller:
         self._offered = changes
 
     async def run(self) -> None:
-        while True:
+        task = asyncio.current_task()
+        assert task is not None
+        # Before Python 3.12, `wait_for` in a driver can swallow a cancel.
+        while not task.cancelling():
             try:
                 pause = await self._round()
             except Exception as error:

@@ -84,4 +84,5 @@ def _worker_columns(worker: WorkerInfo) -> dict[str, object]:
         "STARTED": worker.started_at,
         "QUEUES": ", ".join(worker.queues or ["(all)"]),
         "WORKFLOWS": shorten(", ".join(worker.workflows)),
+        "ACTIVITIES": shorten(", ".join(worker.activities)),
     }
