@@ -20,10 +20,11 @@ _DIALECTS = {
 _EXAMPLES = (
     "sqlite:///perdure.db, postgresql://user:password@host/db or mysql://user:password@host/db"
 )
+# A user, a password and an option's value may each hold a bare "@", so the first that fits wins.
 _SERVER = re.compile(
-    r"(?:(?P<user>[^:/@]*)(?::(?P<password>.*))?@)?"
+    r"(?:(?P<user>[^:/]*?)(?::(?P<password>.*?))?@)??"
     r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[^:/?@]*))(?::(?P<port>\d{1,5}))?"
-    r"(?:/(?P<database>[^?@]*))?(?:\?(?P<query>[^@]*))?",
+    r"(?:/(?P<database>[^?@]*))?(?:\?(?P<query>[^@]*|[\w-]+=.*))?",
     re.DOTALL,
 )
 
@@ -38,12 +39,17 @@ class DatabaseUrl:
     password: str = field(default="", repr=False)
     options: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
+    @property
+    def address(self) -> str:
+        """The host as a URL spells it."""
+        return f"[{self.host}]" if ":" in self.host and self.host[0] != "/" else self.host
+
     def __str__(self) -> str:
         if self.dialect == "sqlite":
             return self.database
         user = f"{self.user}@" if self.user else ""
         port = f":{self.port}" if self.port else ""
-        return f"{self.dialect}://{user}{self.host}{port}/{self.database}"
+        return f"{self.dialect}://{user}{self.address}{port}/{self.database}"
 
 
 def parse_url(url: str | None) -> DatabaseUrl:

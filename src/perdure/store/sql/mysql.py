@@ -33,7 +33,9 @@ _MARKS = {
 _STATEMENT_BYTES = 3 * PART_BYTES
 _SCHEMA_LOCK = "CONCAT('perdure ', SHA2(DATABASE(), 224))"
 _PASSING = {
-    *(1040, 1053, 1158, 1159, 1160, 1161, 1317, 1927, 4031),  # connections and shutdown
+    *(1040, 1203, 1226),  # too many connections
+    *(1053, 1152, 1158, 1159, 1160, 1161, 1184, 1317, 1927, 4031),  # dropped, or shutting down
+    *(1180, 3100, 3101),  # a commit that a cluster turned down
     *(1205, 1213, 1020, 1062),  # lock timeout, deadlock, a row or key that another has just taken
     *(1290, 1792, 1836, 1047),  # read-only or not ready, as in a failover
     *(1021, 1114),  # disk full
@@ -41,7 +43,7 @@ _PASSING = {
 _TLS_MODES = {
     **dict.fromkeys(["disabled", "disable", "false"], "disabled"),
     **dict.fromkeys(["preferred", "prefer"], "preferred"),
-    **dict.fromkeys(["required", "require", "true"], "required"),
+    **dict.fromkeys(["required", "require", "true", "accept_invalid_certs"], "required"),
     "verify_ca": "verify_ca",
     **dict.fromkeys(["verify_identity", "verify_full", "strict"], "verify_identity"),
 }
@@ -195,6 +197,16 @@ class Mysql(Server):
         return context
 
     async def _dial(self, tls: ssl.SSLContext | None) -> Any:
+        try:
+            return await self._log_in(tls)
+        except RuntimeError as error:
+            if "cryptography" not in str(error):
+                raise
+            raise MySQLError(
+                2061, "this login needs TLS (ssl-mode=required) or the package cryptography"
+            ) from None
+
+    async def _log_in(self, tls: ssl.SSLContext | None) -> Any:
         url = self.url
         connect: Any = asyncmy.connect
         return await connect(
@@ -215,9 +227,14 @@ class Mysql(Server):
             connection = await self._dial(self._tls_context())
         except MySQLError as error:
             # The driver starts TLS whether or not the server offers it.
-            if self._tls != "preferred" or not isinstance(error.__context__, ssl.SSLError):
+            refused = isinstance(error.__context__, ssl.SSLError | ConnectionResetError)
+            if self._tls != "preferred" or not refused:
                 raise
-            connection, self._tls = await self._dial(None), "disabled"
+            connection = await self._dial(None)
+            if connection.server_capabilities & CLIENT.SSL:  # the handshake was only cut short
+                connection.close()
+                raise
+            self._tls = "disabled"
         try:
             session = MysqlSession(connection)
             await self._set_up(session)

@@ -8,7 +8,7 @@ from contextvars import Context
 from functools import lru_cache
 from itertools import count
 from typing import Any, ClassVar
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 import asyncpg  # type: ignore[import-untyped]
 
@@ -32,7 +32,6 @@ _SCHEMA_LOCK = 0x7065_7264_7572_65  # "perdure"
 # Every statement is written for an index. Left to choose, the planner picks a scan while a table
 # is empty, and a prepared statement keeps that plan as the table grows.
 _PLANNER = {
-    "plan_cache_mode": "force_generic_plan",
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
     "enable_hashjoin": "off",
@@ -153,8 +152,8 @@ class PostgresSession(ServerSession):
 
 
 class Postgres(Server):
-    # The last three mean something only to other clients, but hosted databases hand them out.
-    OPTIONS = frozenset([*_DRIVER_OPTIONS.split(), "ssl", "channel_binding", "pgbouncer", "supa"])
+    # The last two mean something only to other clients, but hosted databases hand them out.
+    OPTIONS = frozenset([*_DRIVER_OPTIONS.split(), "ssl", "pgbouncer", "channel_binding", "supa"])
 
     def __init__(self, url: DatabaseUrl, clock: Clock | None = None) -> None:
         super().__init__(url, clock)
@@ -163,10 +162,13 @@ class Postgres(Server):
         options["sslmode"] = {"true": "require", "false": "disable"}.get(
             options["sslmode"].lower(), options["sslmode"]
         )
-        parts = {"host": url.host, "port": url.port, "user": url.user, "password": url.password}
+        parts = {"host": url.address, "port": url.port, "dbname": url.database}
+        parts |= {"user": url.user, "password": url.password}
         query = {name: value for name, value in (parts | options).items() if value}
-        self._dsn = f"postgresql:///{quote(url.database, safe='')}?{urlencode(query)}"
-        self._pooled = False
+        if "," in str(query.get("host")):
+            query.setdefault("target_session_attrs", "read-write")
+        self._dsn = f"postgresql://?{urlencode(query)}"
+        self._pooled = self.options.get("pgbouncer", "").lower() == "true"
         self._notices: Notices | None = None
         self._noticing: asyncio.Task[None]
 
@@ -175,8 +177,11 @@ class Postgres(Server):
         try:
             cache = {"statement_cache_size": 0 if self._pooled else 512}
             connection = await asyncpg.connect(self._dsn, max_cached_statement_lifetime=0, **cache)
-        except asyncpg.ClientConfigurationError as error:
-            raise InvalidInput(f"the database URL has a wrong option: {error}") from None
+        except OSError:
+            raise  # a certificate that fails its check is a ValueError too
+        except ValueError as error:
+            cause = self.explain(error)
+            raise InvalidInput(f"the database URL has a wrong option: {cause}") from None
         if self._pooled:
             return connection
         try:
@@ -195,14 +200,15 @@ class Postgres(Server):
         connection = await self._dial()
         try:
             limit = max(round(self.idle_transaction_limit * 1000), 100)
-            settings = {"idle_in_transaction_session_timeout": str(limit)}
+            settings = _PLANNER | {"idle_in_transaction_session_timeout": str(limit)}
             if await connection.fetchval("SHOW synchronous_commit") == "off":
                 settings["synchronous_commit"] = "on"
             begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
             if self._pooled:
                 begin += "".join(f"; SET LOCAL {name} = {to}" for name, to in settings.items())
             else:
-                settings |= _PLANNER | {"default_transaction_isolation": "'read committed'"}
+                settings["plan_cache_mode"] = "force_generic_plan"
+                settings["default_transaction_isolation"] = "'read committed'"
                 await connection.execute("; ".join(f"SET {n} = {to}" for n, to in settings.items()))
         except BaseException:
             connection.terminate()

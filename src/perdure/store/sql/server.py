@@ -1,6 +1,7 @@
 """What PostgreSQL and MySQL share: a pool of connections, and a clock on another machine."""
 
 import asyncio
+import os
 import time
 from abc import abstractmethod
 from contextlib import suppress
@@ -12,6 +13,7 @@ from perdure.store.sql.dialect import Database, Session, T, Work
 from perdure.store.url import DatabaseUrl
 
 _POOL_OPTIONS = {"pool_size": 5.0, "pool_recycle": 1800.0, "connect_timeout": 10.0}
+_FILE_OPTIONS = ("sslcert", "sslkey", "sslrootcert", "sslcrl", "ssl_ca", "ssl_cert", "ssl_key")
 _CHECK_AFTER_SECONDS = 5.0
 _PING_SECONDS = 3.0
 # No piece of work takes this long unless the way to the server has silently gone.
@@ -88,6 +90,9 @@ class Server(Database):
     async def open(cls, url: DatabaseUrl) -> Self:
         """Fails at once: a wrong address is likelier now than an outage."""
         database = cls(url)
+        for name, path in url.options:
+            if name in _FILE_OPTIONS and not os.path.isfile(path):
+                raise InvalidInput(f"the database URL's option {name} names no file: {path!r}")
         try:
             database._idle.append(await database._connect())
         except Exception as error:
@@ -112,6 +117,11 @@ class Server(Database):
 
     def now(self) -> int:
         return self._clock.now()
+
+    def explain(self, error: Exception) -> str:
+        return (
+            "it did not answer in time" if type(error) is TimeoutError else super().explain(error)
+        )
 
     async def heartbeat(self, worker_id: str) -> bool:
         # One statement, so that a worker cannot freeze with its own row locked.
