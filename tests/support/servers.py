@@ -49,6 +49,7 @@ class Server:
         self.durable = durable
         self.port = free_port()
         self.process = None
+        self.tls_options = []
         self._numbers = itertools.count()
         # None of these servers will run as root.
         self.account = {"user": "nobody", "cwd": folder} if IS_ROOT else {"cwd": folder}
@@ -64,8 +65,19 @@ class Server:
             raise RuntimeError(f"{command[0]} failed: {(self.folder / 'log').read_text()[-2000:]}")
         return process
 
+    def use_tls(self):
+        """With a self-signed certificate for the address 127.0.0.1."""
+        self.certificate, key = self.folder / "certificate.pem", self.folder / "key.pem"
+        self.launch(
+            *(find_program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes"),
+            *("-subj", "/CN=perdure", "-addext", "subjectAltName=IP:127.0.0.1"),
+            *("-out", self.certificate, "-keyout", key),
+            wait=True,
+        )
+        self.tls_options = [flag.format(self.certificate, key) for flag in self.tls_flags]
+
     def start(self):
-        self.process = self.launch(*self.command())
+        self.process = self.launch(*self.command(), *self.tls_options)
         deadline = time.monotonic() + 60
         while True:
             try:
@@ -103,6 +115,7 @@ class Server:
 class Postgres(Server):
     stop_signal = signal.SIGQUIT
     force = " WITH (FORCE)"
+    tls_flags = ("--ssl=on", "--ssl_cert_file={0}", "--ssl_key_file={1}")
 
     def set_up(self):
         self.programs = Path(find_program("initdb")).resolve().parent
@@ -121,6 +134,14 @@ class Postgres(Server):
 
     def url(self, name):
         return f"postgresql://perdure:{ENCODED_PASSWORD}@127.0.0.1:{self.port}/{name}"
+
+    def sessions(self, name):
+        """The ids of the connections to a database."""
+        sql = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'client backend' AND datname"
+        return [pid for (pid,) in self.sql(f"{sql} = '{name}'")]
+
+    def drop_connections(self, name):
+        self.sql(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}'")
 
     async def query(self, statement, database):
         import asyncpg
@@ -148,7 +169,7 @@ class PgBouncer(Postgres):
             f"[databases]\n* = host=127.0.0.1 port={self.behind.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\n"
             "unix_socket_dir =\nauth_type = md5\nauth_file = users\npool_mode = transaction\n"
-            "default_pool_size = 4\nserver_round_robin = 1\n"
+            "default_pool_size = 4\nserver_round_robin = 1\nserver_login_retry = 1\n"
         )
 
     def command(self):
@@ -166,6 +187,7 @@ class Mysql(Server):
 
     stop_signal = signal.SIGKILL
     force = ""
+    tls_flags = ("--ssl-cert={0}", "--ssl-key={1}")
 
     def set_up(self):
         self.program = os.environ.get("PERDURE_TEST_MYSQLD") or find_program("mariadbd", "mysqld")
@@ -201,6 +223,17 @@ class Mysql(Server):
     def url(self, name):
         return f"mysql://perdure:{ENCODED_PASSWORD}@127.0.0.1:{self.port}/{name}"
 
+    def sessions(self, name):
+        rows = self.sql(f"SELECT id FROM information_schema.processlist WHERE db = '{name}'")
+        return [number for (number,) in rows]
+
+    def drop_connections(self, name):
+        from asyncmy.errors import MySQLError
+
+        for number in self.sessions(name):
+            with suppress(MySQLError):  # it has closed meanwhile
+                self.sql(f"KILL {number}")
+
     async def query(self, statement, database):
         import asyncmy
 
@@ -216,7 +249,7 @@ class Mysql(Server):
 
 
 @contextmanager
-def running_server(kind, *, durable=True, behind=None):
+def running_server(kind, *, durable=True, behind=None, tls=False):
     """A "postgresql", a "mysql", or a "pgbouncer" with the server that is `behind` it.
 
     Unless `durable`, it skips syncs that only a power cut would miss.
@@ -228,6 +261,8 @@ def running_server(kind, *, durable=True, behind=None):
             server = {"postgresql": Postgres, "mysql": Mysql}[kind](Path(name), durable)
         try:
             server.set_up()
+            if tls:
+                server.use_tls()
             server.start()
             yield server
         finally:

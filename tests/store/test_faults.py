@@ -1,0 +1,274 @@
+"""A fault of the database stalls work. It fails no run and repeats no step."""
+
+import asyncio
+import sqlite3
+
+import pytest
+
+from perdure import Client, RetryPolicy, StoreError, activity, workflow
+from perdure.model.records import DONE, Cancel, Effects, Resume, Tie
+from perdure.model.status import Status
+from perdure.store.link import Link
+from perdure.store.sql.schema import TABLES, VERSION
+from perdure.store.url import parse_url
+from tests.store.helpers import (
+    WORKER,
+    claim,
+    holding,
+    journal,
+    name_of,
+    opened,
+    outcome,
+    start,
+    turn,
+)
+from tests.support.waiting import eventually
+
+
+class Orders:
+    """Runs of two steps without retries, whose first step waits for `gate`."""
+
+    def __init__(self):
+        self.gate, self.done = asyncio.Event(), []
+
+        @activity(retry_policy=RetryPolicy(0))
+        async def step(number: int) -> int:
+            self.done.append(number)
+            await self.gate.wait()
+            return number + 100
+
+        @workflow
+        async def order(number: int) -> int:
+            return await step(await step(number))
+
+        self.workflow = order
+
+    async def begin(self, client):
+        self.ids = [await client.start_workflow(self.workflow, {"number": n}) for n in range(3)]
+        await eventually(lambda: len(self.done) == 3)
+
+    async def finish(self, client):
+        self.gate.set()
+        assert [await client.get_workflow_result(i, 30) for i in self.ids] == [200, 201, 202]
+        assert sorted(self.done) == [0, 1, 2, 100, 101, 102]
+        for run_id in self.ids:
+            status = await client.get_workflow_status(run_id)
+            assert (status.retry_count, [step.attempts for step in status.steps]) == (0, [1, 1])
+
+
+def stalled(caplog):
+    return eventually(lambda: "waiting for the database" in caplog.text)
+
+
+async def test_work_goes_on_after_a_restart(server, server_url, caplog):
+    orders = Orders()
+    async with Client(server_url, auto_start_worker=True) as client:
+        await orders.begin(client)
+        server.stop()
+        try:
+            orders.gate.set()
+            await stalled(caplog)
+        finally:
+            await asyncio.to_thread(server.start)
+        await orders.finish(client)
+
+
+@pytest.mark.parametrize("way", ["postgresql", "mysql", "pgbouncer"])
+async def test_work_goes_on_after_dropped_connections(way, servers, new_database):
+    orders, url = Orders(), new_database(way)
+    async with Client(url, auto_start_worker=True) as client:
+        await orders.begin(client)
+        servers(way.replace("pgbouncer", "postgresql")).drop_connections(name_of(url))
+        await orders.finish(client)
+
+
+async def test_work_goes_on_after_a_failover(kind, server, server_url, caplog):
+    orders, name = Orders(), name_of(server_url)
+    # On PostgreSQL a connection made meanwhile stays read-only, so it has to be discarded.
+    read_only = {
+        "postgresql": f"ALTER DATABASE {name} SET default_transaction_read_only = %d",
+        "mysql": "SET GLOBAL read_only = %d",
+    }[kind]
+    async with Client(server_url, auto_start_worker=True) as client:
+        await orders.begin(client)
+        await asyncio.to_thread(server.sql, read_only % 1)
+        try:
+            server.drop_connections(name)
+            orders.gate.set()
+            await stalled(caplog)
+        finally:
+            server.sql(read_only % 0)
+        await orders.finish(client)
+
+
+@pytest.fixture(params=["from memory", "locking"])
+def lose_replies(request, monkeypatch):
+    """Makes each commit of a store succeed, and then raise the first time that it is made."""
+
+    def lose(store):
+        database, lost = store.database, []
+        write, apply_alone = database.write, database.apply_alone
+        error = ConnectionResetError()
+        error.sqlite_errorcode = sqlite3.SQLITE_IOERR
+
+        async def lossy_write(work):
+            result = await write(work)
+            if work in lost:
+                return result
+            lost.append(work)
+            raise error
+
+        async def lossy_apply(changes):
+            if request.param == "locking" or not await apply_alone(changes):
+                return False
+            lost.append(changes)
+            raise error
+
+        monkeypatch.setattr(database, "write", lossy_write)
+        monkeypatch.setattr(database, "apply_alone", lossy_apply)
+        return lost
+
+    return lose
+
+
+async def test_each_write_has_one_effect_when_its_reply_is_lost(store, lose_replies):
+    (held,) = await holding(store, "p")
+    lost = lose_replies(store)
+    child = start("c", owner=WORKER, parent="p", tie=Tie.ATTACHED, fresh=True)
+    for write in [
+        start("fresh", fresh=True),
+        start("named"),
+        Cancel(run_id="named"),
+        Resume(run_id="named", nonce=1),
+        turn(held),
+        turn(held, seq=2, effects=Effects(children=[child])),
+    ]:
+        before = len(lost)
+        assert await outcome(store, write) is DONE
+        assert len(lost) > before
+    told = Effects(parent="p", reports=[b"result\n"])
+    await store.commit([turn(child, status=Status.SUCCESS, seq=1, effects=told)])
+    lines = [(await journal(store, i)).count(b"\n") for i in ("fresh", "named", "p", "c")]
+    assert lines == [1, 3, 3, 2]
+    assert (await store.reload("p", held.token)).mail.parts == [(0, b"result\n")]
+
+
+async def test_runs_finish_when_every_commits_reply_is_lost(db_url, lose_replies):
+    orders, link = Orders(), await Link.open(parse_url(db_url))
+    try:
+        lost = lose_replies(link.store)
+        async with Client(db_url, auto_start_worker=True) as client:
+            await orders.begin(client)
+            await orders.finish(client)
+        assert lost
+    finally:
+        await link.close()
+
+
+async def test_a_run_finishes_when_the_reply_to_its_claim_is_lost(sqlite_url, monkeypatch):
+    orders, link, lost = Orders(), await Link.open(parse_url(sqlite_url)), []
+    claim = link.store.claim
+
+    async def lossy_claim(*request):
+        claims = await claim(*request)
+        if lost:
+            return claims
+        lost.extend(claims)
+        return []
+
+    monkeypatch.setattr(link.store, "claim", lossy_claim)
+    monkeypatch.setattr("perdure.worker.poller._AUDIT_SECONDS", 0.1)
+    try:
+        orders.gate.set()
+        async with Client(sqlite_url, auto_start_worker=True) as client:
+            # With a delay, a run has to be claimed.
+            assert await client.run_workflow(orders.workflow, {"number": 5}, delay=0.01) == 205
+        assert (len(lost), orders.done) == (1, [5, 105])
+    finally:
+        await link.close()
+
+
+async def test_a_deadlocked_transaction_is_retried_whole(kind, server, server_url):
+    lock = "SELECT id FROM perdure_runs WHERE id = ? {lock}"
+    waiting = {
+        "postgresql": "SELECT 1 FROM pg_locks WHERE NOT granted",
+        "mysql": "SHOW STATUS WHERE variable_name = 'Innodb_row_lock_current_waits' AND value > 0",
+    }[kind]
+    async with opened(server_url) as store, opened(server_url) as rival:
+        a, b = await holding(rival, "a", "b")
+        commits = []
+
+        async def cross(session):
+            # PostgreSQL ends the transaction that looks first, and MySQL the smaller one.
+            if kind == "postgresql":
+                await session.execute("SET LOCAL deadlock_timeout = '1min'")
+            for number in range(20):
+                await session.execute("INSERT INTO perdure_seen VALUES ('x', ?)", str(number))
+            await session.fetch(lock, "b")
+            commits.append(asyncio.create_task(store.commit([turn(a), turn(b)])))
+            await eventually(lambda: server.sql(waiting))
+            await session.fetch(lock, "a")  # only granted once the store's try has been ended
+
+        await rival.database.write(cross)
+        assert [verdict.outcome for verdict in await commits[0]] == [DONE, DONE]
+        assert [await journal(store, run_id) for run_id in "ab"] == [b"first\nnext\n"] * 2
+
+
+async def test_a_claim_takes_no_more_than_it_asks_for(kind, server, server_url):
+    async with opened(server_url) as store:
+        analyse = "ANALYZE TABLE" if kind == "mysql" else "ANALYZE"
+        server.sql(f"{analyse} perdure_runs", name_of(server_url))
+        assert await claim(store, 5) == []
+        await store.commit([start(f"{n:03}", due_at=n + 1) for n in range(1000)])
+        taken = sorted(held.run_id for held in await claim(store, 5))
+        assert taken == sorted(await store.held(WORKER)) == ["000", "001", "002", "003", "004"]
+
+
+@pytest.mark.parametrize("way", ["postgresql", "mysql", "pgbouncer"])
+async def test_stores_that_open_together_migrate_once(way, servers, new_database, caplog):
+    """Each has connections of its own, as a process would."""
+    url = new_database(way)
+
+    async def use(number):
+        async with opened(url) as store:
+            return await outcome(store, start(str(number)))
+
+    assert await asyncio.gather(*map(use, range(6))) == [DONE] * 6
+    assert servers(way).sql("SELECT version FROM perdure_schema", name_of(url)) == [(VERSION,)]
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("made", [1, len(TABLES)])
+async def test_a_migration_that_died_halfway_is_finished(servers, new_database, made):
+    """Only MySQL commits each table by itself."""
+    url, server = new_database("mysql"), servers("mysql")
+    async with opened(url):
+        server.sql("DELETE FROM perdure_schema", name_of(url))
+        for table in TABLES[made:]:
+            server.sql(f"DROP TABLE {table.name}", name_of(url))
+    async with opened(url) as store:
+        assert len(await holding(store, "a")) == 1
+    assert server.sql("SELECT version FROM perdure_schema", name_of(url)) == [(VERSION,)]
+
+
+async def test_a_database_from_a_newer_version_is_refused(server, server_url):
+    async with opened(server_url):
+        server.sql(f"INSERT INTO perdure_schema VALUES ({VERSION + 1})", name_of(server_url))
+    with pytest.raises(StoreError, match="newer Perdure"):
+        await Client(server_url).list_workflows()
+
+
+async def test_notifications_come_again_after_dropped_connections(servers, new_database):
+    url, heard = new_database("postgresql"), []
+    async with opened(url) as listener, opened(url) as sender:
+        listener.listen(heard.append)
+
+        async def is_heard():
+            await sender.commit([start(f"{sender.now()}")])
+            return "work" in heard
+
+        await eventually(is_heard)
+        servers("postgresql").drop_connections(name_of(url))
+        await listener.peers()
+        heard.clear()
+        await eventually(is_heard)
