@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any
 from perdure.authoring.activity import Activity, activity
 from perdure.authoring.attempt import ActivityContext, current_activity
 from perdure.authoring.calls import Step
+from perdure.authoring.children import ChildHandle
 from perdure.authoring.context import WorkflowContext, current_context
+from perdure.authoring.messages import query, signal, update
 from perdure.authoring.remote import RemoteActivity, remote_activity
+from perdure.authoring.saga import Saga
 from perdure.authoring.workflow import Workflow, workflow
 from perdure.client.client import Client
 from perdure.model.errors import (
@@ -19,6 +22,7 @@ from perdure.model.errors import (
     InvalidInput,
     JournalTooLong,
     NoWorkerWarning,
+    OutcomeUnknown,
     PerdureError,
     RunConflict,
     RunNotFound,
@@ -35,7 +39,16 @@ from perdure.model.errors import (
 from perdure.model.policy import RetryPolicy
 from perdure.model.records import DefinitionInfo
 from perdure.model.status import Status
-from perdure.model.views import Event, RunInfo, RunStatus, StepInfo, WorkerInfo
+from perdure.model.views import (
+    Approval,
+    Decision,
+    Event,
+    RunInfo,
+    RunStatus,
+    StepInfo,
+    StreamItem,
+    WorkerInfo,
+)
 
 if TYPE_CHECKING:
     from perdure.client.sync import SyncClient
@@ -45,8 +58,11 @@ __all__ = [
     "Activity",
     "ActivityAborted",
     "ActivityContext",
+    "Approval",
     "BusinessError",
+    "ChildHandle",
     "Client",
+    "Decision",
     "DefinitionInfo",
     "DeterminismWarning",
     "Event",
@@ -54,6 +70,7 @@ __all__ = [
     "InvalidInput",
     "JournalTooLong",
     "NoWorkerWarning",
+    "OutcomeUnknown",
     "PerdureError",
     "RemoteActivity",
     "RetryPolicy",
@@ -61,11 +78,13 @@ __all__ = [
     "RunInfo",
     "RunNotFound",
     "RunStatus",
+    "Saga",
     "Status",
     "Step",
     "StepInfo",
     "StoreError",
     "StoreUnavailable",
+    "StreamItem",
     "SyncClient",
     "UnknownWorkflow",
     "UnreadableValue",
@@ -81,7 +100,10 @@ __all__ = [
     "activity",
     "current_activity",
     "current_context",
+    "query",
     "remote_activity",
+    "signal",
+    "update",
     "workflow",
 ]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from itertools import chain, repeat
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
-from perdure.authoring.attempt import PlainCall, run_attempt, running_thread
+from perdure.authoring.attempt import PlainCall, as_current, running_thread, start_attempt
 from perdure.authoring.calls import Step, call_activity, running_execution
 from perdure.authoring.definition import Definition
 from perdure.authoring.registry import registry
@@ -37,6 +37,7 @@ class Activity(Definition, CallOptions, Generic[P, R]):
         retry_policy: RetryPolicy | None,
         timeout: Duration | None,
         queue: str | None,
+        at_most_once: bool,
     ) -> None:
         super().__init__(function, name, retry_policy, timeout, queue)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -46,6 +47,7 @@ class Activity(Definition, CallOptions, Generic[P, R]):
                 f"activity {self.name!r} is a method; declare it on an instance, "
                 f"as in activity(service.{function.__name__})"
             )
+        self.at_most_once = at_most_once
         self.is_async = inspect.iscoroutinefunction(function)
         self.signature = Signature(function, self.name)
 
@@ -68,7 +70,10 @@ class Activity(Definition, CallOptions, Generic[P, R]):
             attempt += 1
             context = call.attempt(attempt)
             try:
-                return await run_attempt(context, self.target, self.is_async, args, kwargs, timeout)
+                with as_current(context):
+                    return await start_attempt(
+                        context, self.target, self.is_async, args, kwargs, timeout
+                    )
             except Exception as error:
                 delay = self.policy.delay_after(error, attempt)
                 if delay is None:
@@ -84,6 +89,8 @@ class Activity(Definition, CallOptions, Generic[P, R]):
 
     def arguments(self, frozen: Arguments | bytes) -> Arguments:
         """A copy of a call's arguments for one attempt."""
+        if type(frozen) is tuple and not self._by_name:
+            return frozen
         signature = self.signature
         if isinstance(frozen, bytes):
             frozen = codec.load(frozen, signature.argument_hint, strict=not self._by_name)
@@ -136,6 +143,7 @@ def activity(
     retry_policy: RetryPolicy | None = None,
     timeout: Duration | None = None,
     queue: str | None = None,
+    at_most_once: bool = False,
 ) -> _Decorator: ...
 def activity(
     function: Callable[..., Any] | None = None,
@@ -145,14 +153,18 @@ def activity(
     retry_policy: RetryPolicy | None = None,
     timeout: Duration | None = None,
     queue: str | None = None,
+    at_most_once: bool = False,
 ) -> Any:
     """Declare a unit of work: an `async def`, or a `def`, which runs in a thread.
 
-    `timeout` is per attempt. There are no retries unless a policy is given.
+    `timeout` is per attempt. There are no retries unless a policy is given. With `at_most_once`,
+    an attempt that is cut off is not repeated: the workflow gets `OutcomeUnknown`.
     """
 
     def declare(function: Callable[..., Any]) -> Activity[..., Any]:
-        definition: Activity[..., Any] = Activity(function, name, retry_policy, timeout, queue)
+        definition: Activity[..., Any] = Activity(
+            function, name, retry_policy, timeout, queue, at_most_once
+        )
         registry.add(definition)
         return definition
 

@@ -3,8 +3,8 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from datetime import datetime
 from hashlib import sha256
@@ -19,20 +19,22 @@ from perdure.model.masking import Metadata
 from perdure.model.times import describe_duration
 
 _current: ContextVar["ActivityContext"] = ContextVar("perdure_activity")
+make_current = _current.set
 
 
 class ActivityContext(ABC):
     """The running attempt. In a plain call, outside any run, `run_id` is None."""
 
-    __slots__ = ("_inner_calls", "_thread", "attempt", "cancelled", "name")
+    name: str
+    attempt: int
+    # A thread cannot be stopped, so a long `def` activity should look at this now and then.
+    cancelled = False
+    _thread: asyncio.Future[Any] | None = None
+    _inner_calls: Counter[str] | None = None
 
-    def __init__(self, name: str, attempt: int) -> None:
-        self.name = name
-        self.attempt = attempt
-        # A thread cannot be stopped, so a long `def` activity should look at this now and then.
-        self.cancelled = False
-        self._thread: asyncio.Future[Any] | None = None
-        self._inner_calls: Counter[str] | None = None
+    @abstractmethod
+    def emit(self, value: Any) -> None:
+        """Add a value to the run's stream. If the step runs again, readers are told to drop it."""
 
     @property
     @abstractmethod
@@ -81,8 +83,11 @@ class PlainCall:
 
 class _PlainAttempt(ActivityContext):
     def __init__(self, call: PlainCall, attempt: int) -> None:
-        super().__init__(call.name, attempt)
-        self._call = call
+        self.name, self.attempt, self._call = call.name, attempt, call
+
+    def emit(self, value: Any) -> None:
+        if self._call.outer:
+            self._call.outer.emit(value)
 
     @property
     def run_id(self) -> str | None:
@@ -104,33 +109,38 @@ def current_activity() -> ActivityContext:
         raise PerdureError("current_activity() was called outside an activity") from None
 
 
-async def run_attempt(
+@contextmanager
+def as_current(context: ActivityContext) -> Iterator[None]:
+    previous = make_current(context)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # collected with its task, in another context
+            _current.reset(previous)
+
+
+def start_attempt(
     context: ActivityContext,
     function: Callable[..., Any],
     is_async: bool,
     args: Any,
     kwargs: dict[str, Any],
     timeout: float | None,
-) -> Any:
-    previous = _current.set(context)
+) -> Awaitable[Any]:
+    work = function(*args, **kwargs) if is_async else _in_thread(context, function, args, kwargs)
+    return work if timeout is None else _within(timeout, work, context)
+
+
+async def _within(timeout: float, work: Awaitable[Any], context: ActivityContext) -> Any:
     try:
-        work = (
-            function(*args, **kwargs) if is_async else _in_thread(context, function, args, kwargs)
-        )
-        if timeout is None:
+        async with asyncio.timeout(timeout) as limit:
             return await work
-        try:
-            async with asyncio.timeout(timeout) as limit:
-                return await work
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            context.cancelled = True
-            after = describe_duration(timeout)
-            raise TimeoutError(f"activity {context.name!r} timed out after {after}") from None
-    finally:
-        with suppress(ValueError):  # collected with its task, in another context
-            _current.reset(previous)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        context.cancelled = True
+        after = describe_duration(timeout)
+        raise TimeoutError(f"activity {context.name!r} timed out after {after}") from None
 
 
 def running_thread(context: ActivityContext) -> asyncio.Future[Any] | None:

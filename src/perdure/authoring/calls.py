@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Raw
 
+from perdure.authoring.digests import LONG, ListDigests
 from perdure.authoring.signature import Arguments
 from perdure.core.execution import Execution
 from perdure.core.loop import WorkflowLoop, running_loop
@@ -42,13 +43,29 @@ def call_activity(
 ) -> "Step[Any]":
     # The arguments are kept as they are now, safe from whatever the workflow does to them next.
     frozen: Arguments | bytes = args, kwargs
-    tagged = False
-    if not (_is_simple(map(type, args)) and (not kwargs or _is_simple(map(type, kwargs.values())))):
+    if _is_simple(map(type, args)) and (not kwargs or _is_simple(map(type, kwargs.values()))):
+        digest, shown = identify(bound, False, execution.metadata)
+    elif execution.context and any(type(v) is list and len(v) >= LONG for v in bound.values()):
+        digest, shown = _identify_long(execution, callee.name, bound)
+        # A step that will not run again needs no copy, which keeps such a replay linear.
+        if execution.recall is None or digest not in execution.recall.settled:
+            frozen = codec.dump([list(args), kwargs])
+    else:
         frozen = codec.dump([list(args), kwargs])
-        tagged = codec.has_tags(frozen)
-    digest, shown = identify(bound, tagged, execution.metadata)
+        digest, shown = identify(bound, codec.has_tags(frozen), execution.metadata)
     detail = callee, frozen
     return execution.issue(_ACTIVITY, callee.name, digest, shown, decode, detail)  # type: ignore[return-value]
+
+
+def _identify_long(execution: Execution, name: str, bound: dict[str, Any]) -> tuple[str, str]:
+    long = {
+        key: value for key, value in bound.items() if type(value) is list and len(value) >= LONG
+    }
+    lists: ListDigests = execution.context.list_digests
+    digests = [f"{key}={lists.of(f'{name} {key}', long[key])}" for key in sorted(long)]
+    summary = bound | {key: f"[{len(value)} items]" for key, value in long.items()}
+    digest, shown = identify(summary, True, execution.metadata)
+    return codec.digest(" ".join([digest, *digests]).encode()), shown
 
 
 def identify(bound: dict[str, Any], tagged: bool, metadata: Metadata) -> tuple[str, str]:
@@ -62,6 +79,8 @@ def identify(bound: dict[str, Any], tagged: bool, metadata: Metadata) -> tuple[s
 
 def preview(data: bytes, metadata: Metadata) -> str:
     # Masked before it is cut, since half a token could not be recognised later.
+    if not metadata and len(data) <= _PREVIEW_LENGTH:
+        return data.decode()
     if metadata:
         text = metadata.scrub(data[: 64 * 1024].decode(errors="ignore"))
     else:

@@ -2,23 +2,45 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from datetime import datetime
 from functools import cached_property
 from random import Random
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, overload
 from uuid import UUID
 
 from perdure.authoring.activity import Activity
+from perdure.authoring.approvals import Request, wait_for_decision
 from perdure.authoring.calls import Step, running_execution
-from perdure.authoring.definition import Definition
+from perdure.authoring.children import StartedChild, call_child, send_signal
+from perdure.authoring.definition import Definition, definition_of
+from perdure.authoring.digests import ListDigests
 from perdure.authoring.logger import RunLogger
+from perdure.authoring.messages import Inbox
 from perdure.authoring.remote import RemoteActivity
-from perdure.core.execution import Execution
+from perdure.authoring.saga import Saga
+from perdure.authoring.streams import dump_chunk
+from perdure.core.execution import ContinueAsNew, Execution
+from perdure.model import codec
 from perdure.model.errors import InvalidInput, PerdureError
-from perdure.model.journal import Kind
+from perdure.model.inputs import as_object
+from perdure.model.journal import Indexed, Kind, Message
+from perdure.model.limits import check_name
 from perdure.model.masking import Metadata
-from perdure.model.times import describe_time, to_datetime, to_micros
+from perdure.model.records import Chunk, search_text
+from perdure.model.times import (
+    Duration,
+    describe_duration,
+    describe_time,
+    to_datetime,
+    to_micros,
+    to_seconds,
+)
+from perdure.model.views import Decision
+
+if TYPE_CHECKING:
+    from perdure.authoring.workflow import Workflow
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,12 +49,23 @@ R = TypeVar("R")
 class WorkflowContext:
     """Everything here gives the same answer on replay."""
 
-    def __init__(self, execution: Execution, definition: Definition) -> None:
+    def __init__(self, execution: Execution, definition: Definition, instance: object) -> None:
         self._execution = execution
         self._definition = definition
-        self._results: list[Any] = []
-        self.run_id = execution.run_id
-        self.workflow_name = execution.name
+        self._instance = instance
+
+    @property
+    def run_id(self) -> str:
+        return self._execution.run_id
+
+    @property
+    def workflow_name(self) -> str:
+        return self._execution.name
+
+    @property
+    def parent_run_id(self) -> str | None:
+        parent = self._execution.created.parent
+        return parent.run_id if parent else None
 
     def __repr__(self) -> str:
         return f"<run {self.run_id} of {self.workflow_name}>"
@@ -64,9 +97,14 @@ class WorkflowContext:
     @property
     def activity_results(self) -> list[Any]:
         """The results so far, in order of completion."""
-        unread = self._execution.results[len(self._results) :]
-        self._results += [decode(data) for decode, data in unread]
+        stored, read = self._execution.results, 2 * len(self._results)
+        for decode, data in zip(stored[read::2], stored[read + 1 :: 2], strict=True):
+            self._results.append(decode(data))
         return list(self._results)
+
+    @cached_property
+    def _results(self) -> list[Any]:
+        return []
 
     @overload
     def execute_activity(
@@ -113,6 +151,162 @@ class WorkflowContext:
         timer.due = due
         await timer
 
+    # Messages and people
+
+    @overload
+    async def wait_for_signal(
+        self, name: str, type: type[R], timeout: Duration | None = None
+    ) -> R: ...
+    @overload
+    async def wait_for_signal(
+        self, name: str, type: Any = Any, timeout: Duration | None = None
+    ) -> Any: ...
+    async def wait_for_signal(
+        self, name: str, type: Any = Any, timeout: Duration | None = None
+    ) -> Any:
+        """The next signal of that name, however early it came. Raises `TimeoutError`."""
+        taking = self.inbox.take(check_name("a signal's name", name), type)
+        return await _within(timeout, taking, f"no signal {name!r} came")
+
+    async def wait_until(
+        self, predicate: Callable[[], object], timeout: Duration | None = None
+    ) -> None:
+        """Wait for state that handlers change. Raises `TimeoutError`."""
+
+        async def holds() -> None:
+            while not predicate():
+                await self._execution.until(predicate, "a condition")
+
+        await _within(timeout, holds(), "the condition did not hold")
+
+    async def wait_for_approval(
+        self,
+        name: str = "approval",
+        timeout: Duration | None = None,
+        *,
+        message: str | None = None,
+        form: Any = None,
+        assignee: str | None = None,
+    ) -> Decision:
+        """Wait for a person. `form` is the type of the data that an approval must come with."""
+        request = Request(
+            None if message is None else str(message),
+            form,
+            None if assignee is None else check_name("an assignee", assignee),
+        )
+        seconds = None if timeout is None else to_seconds("timeout", timeout)
+        name = check_name("an approval's name", name)
+        return await wait_for_decision(self._execution, name, seconds, request)
+
+    def signal_workflow(self, run_id: str, name: str, value: Any = None) -> None:
+        """Send another run a signal, once. It is dropped if that run has finished or is unknown."""
+        send_signal(self._execution, run_id, name, value)
+
+    # Children and sagas
+
+    @overload
+    def start_child(
+        self,
+        workflow: "Workflow[..., R]",
+        input_data: Any = None,
+        detached: bool = False,
+        *,
+        queue: str | None = None,
+    ) -> StartedChild[R]: ...
+    @overload
+    def start_child(
+        self,
+        workflow: object,
+        input_data: Any = None,
+        detached: bool = False,
+        *,
+        queue: str | None = None,
+    ) -> StartedChild[Any]: ...
+    def start_child(
+        self,
+        workflow: object,
+        input_data: Any = None,
+        detached: bool = False,
+        *,
+        queue: str | None = None,
+    ) -> StartedChild[Any]:
+        """A child workflow. A `detached` one outlives this run and is not cancelled with it."""
+        child = workflow if isinstance(workflow, str) else definition_of(workflow)
+        queue = None if queue is None else check_name("a queue", queue)
+        command = call_child(self._execution, child, as_object("the input", input_data), queue)
+        if detached:
+            command.detached = True
+        return StartedChild(self._execution, command)
+
+    def saga(self) -> Saga:
+        """`async with ctx.saga() as saga:` undoes its steps if the block fails or is cancelled."""
+        return Saga(self._execution)
+
+    # Long lives
+
+    def patched(self, change_id: str) -> bool:
+        """True, except in a run that passed this point before the change was made."""
+        return self._execution.patched(check_name("a change's id", change_id))
+
+    def continue_as_new(self, input_data: Any = None) -> NoReturn:
+        """Start over with an empty journal, keeping the id, unread signals and the stream."""
+        raise ContinueAsNew(
+            codec.dump(self._definition.check_input(as_object("the input", input_data)))
+        )
+
+    def set_searchable(self, /, **values: Any) -> None:
+        """Values that the run can be listed by. None removes one."""
+        texts = {
+            check_name("a searchable name", name): None if value is None else search_text(value)
+            for name, value in values.items()
+        }
+        note = Indexed(self._execution.now, texts)
+        self._execution.record(note)
+        self._execution.send(note)
+
+    def emit(self, value: Any) -> None:
+        """Add a value to the run's stream."""
+        self._execution.send(Chunk(self._execution.now, 0, dump_chunk(value)))
+
+    # For the engine
+
+    @cached_property
+    def inbox(self) -> Inbox:
+        return Inbox(self._execution, self._definition.handlers, self._instance)
+
+    def receive(self, message: Message) -> None:
+        self.inbox.receive(message)
+
+    def unread(self) -> list[Message]:
+        return self.inbox.unread()
+
+    def count_call(self, call: str) -> int:
+        self._calls[call] += 1
+        return self._calls[call]
+
+    @cached_property
+    def _calls(self) -> Counter[str]:
+        return Counter()
+
+    @cached_property
+    def list_digests(self) -> ListDigests:
+        return ListDigests()
+
+
+async def _within(timeout: Duration | None, work: Coroutine[Any, Any, R], otherwise: str) -> R:
+    if timeout is None:
+        return await work
+    try:
+        seconds = to_seconds("timeout", timeout)
+        async with asyncio.timeout(seconds) as limit:
+            return await work
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise TimeoutError(f"{otherwise} within {describe_duration(seconds)}") from None
+    finally:
+        work.close()
+
 
 def _as_activity(activity: Any) -> Callable[..., Step[Any]]:
     if isinstance(activity, str):
@@ -127,5 +321,7 @@ def current_context() -> WorkflowContext:
     execution = running_execution()
     if execution is None:
         raise PerdureError("current_context() was called outside a workflow")
-    context: WorkflowContext = execution.context
+    context: WorkflowContext | None = execution.context
+    if context is None:
+        raise PerdureError("current_context() is not there yet in __init__; use it in run()")
     return context

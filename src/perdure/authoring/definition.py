@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from perdure.authoring.messages import Handlers
 from perdure.authoring.signature import Signature
 from perdure.core.execution import Execution
 from perdure.model import codec
@@ -14,7 +15,7 @@ from perdure.model.classes import class_name
 from perdure.model.errors import InvalidInput
 from perdure.model.limits import check_name
 from perdure.model.policy import NO_RETRIES, RetryPolicy
-from perdure.model.records import DEFAULT_QUEUE, DefinitionInfo, DefinitionKind
+from perdure.model.records import DEFAULT_QUEUE, DefinitionInfo, DefinitionKind, search_text
 from perdure.model.times import Duration, to_timeout
 
 
@@ -23,6 +24,8 @@ class Definition:
     version = ""
     signature: Signature
     takes_any_input = False
+    searchable: tuple[str, ...] = ()
+    handlers: Handlers
     # Of a run as a whole, as opposed to an attempt at a step.
     run_timeout: float | None = None
     run_policy = NO_RETRIES
@@ -38,6 +41,7 @@ class Definition:
         if not callable(target):
             raise InvalidInput(f"@{self.kind} takes its options by keyword: @{self.kind}(name=...)")
         update_wrapper(self, target, updated=())  # type: ignore[arg-type]
+        self.handlers = {}
         self.target: Callable[..., Any] = target
         self.name = check_name(f"the {self.kind}'s name", name or getattr(target, "__name__", None))
         # Tells apart two definitions that share a name.
@@ -56,6 +60,12 @@ class Definition:
     def check_input(self, data: Mapping[str, Any]) -> dict[str, Any]:
         return dict(data) if self.takes_any_input else self.signature.check_input(data)
 
+    def search_values(self, data: Mapping[str, Any]) -> dict[str, str]:
+        values = {
+            name: data.get(name, self.signature.defaults.get(name)) for name in self.searchable
+        }
+        return {name: search_text(value) for name, value in values.items() if value is not None}
+
     def load_input(self, data: Raw) -> dict[str, Any]:
         return self.check_input(codec.load(data, self.signature.argument_hint, strict=False))
 
@@ -67,13 +77,19 @@ class Definition:
         summary = inspect.cleandoc(self.target.__doc__ or "").partition("\n\n")[0]
         schema = self.signature.input_schema(closed=not self.takes_any_input)
         queue = self.queue or DEFAULT_QUEUE
-        return DefinitionInfo(self.kind, self.name, self.version, queue, summary, schema)
+        return DefinitionInfo(
+            self.kind, self.name, self.version, queue, summary, schema, list(self.searchable)
+        )
 
 
 def check_policy(policy: RetryPolicy | None) -> RetryPolicy | None:
     if policy is None or isinstance(policy, RetryPolicy):
         return policy
     raise InvalidInput(f"retry_policy must be a RetryPolicy, not {policy!r:.60}")
+
+
+def check_version(version: str | int) -> str:
+    return check_name("a version", str(version)) if version != "" else ""
 
 
 def definition_of(target: object) -> Definition:

@@ -33,6 +33,9 @@ class Signature:
         self._required = {p.name for p in self.parameters.values() if p.default is _P.empty}
         self._by_keyword = {n for n, p in self.parameters.items() if p.kind > _P.POSITIONAL_ONLY}
         self.defaults = {p.name: p.default for p in every if p.default is not _P.empty}
+        # A call with this many positional arguments, and no others, needs no further look.
+        plain = not self.defaults and len(self._positional) == len(self.parameters)
+        self._plain_count = len(self._positional) if plain else -1
         self._locals = _defining_locals(self._function)
 
     @cached_property
@@ -54,6 +57,8 @@ class Signature:
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name, without those that equal their defaults."""
         bound = dict(zip(self._positional, args, strict=False))
+        if len(args) == self._plain_count and not kwargs:
+            return bound
         bound.update(kwargs)
         if not (
             len(bound) == len(args) + len(kwargs)
@@ -69,6 +74,13 @@ class Signature:
                 del bound[name]
         return bound
 
+    def as_input(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of a call, as a run's input."""
+        self.bind(args, kwargs)
+        if len(args) > len(self._positional):
+            raise TypeError(f"{self.name}(): a run's input has no place for *args")
+        return dict(zip(self._positional, args, strict=False)) | kwargs
+
     def check_input(self, data: Mapping[str, Any]) -> dict[str, Any]:
         """A run's input with each value as its annotated type."""
         if data.keys() != self.parameters.keys():
@@ -76,7 +88,10 @@ class Signature:
             check_keys(self.name, data, None if self._open else self.parameters, required)
         hints, named = self.hints, self.parameters
         try:
-            fitted = {k: fit(v, hints[k], k) if k in named else v for k, v in data.items()}
+            fitted = dict(data)
+            for key, value in data.items():
+                if key in named and type(value) is not hints[key]:
+                    fitted[key] = fit(value, hints[key], key)
             for name, check in self._bounds:
                 if name in fitted:
                     check(fitted[name], name)

@@ -1,18 +1,20 @@
 """`@workflow`: async code whose progress survives crashes."""
 
 import inspect
-from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
-from perdure.authoring.calls import Step
+from perdure.authoring.calls import Step, running_execution
+from perdure.authoring.children import call_child
 from perdure.authoring.context import WorkflowContext
-from perdure.authoring.definition import Definition
+from perdure.authoring.definition import Definition, check_version
 from perdure.authoring.lint import warn_about
+from perdure.authoring.messages import handlers_of
 from perdure.authoring.registry import registry
 from perdure.authoring.signature import Signature
-from perdure.core.execution import Execution
+from perdure.core.execution import ContinueAsNew, Execution
 from perdure.model import codec
-from perdure.model.errors import InvalidInput, PerdureError
+from perdure.model.errors import InvalidInput, PerdureError, did_you_mean
 from perdure.model.policy import RetryPolicy
 from perdure.model.times import Duration
 from perdure.model.typed import signature_of
@@ -32,6 +34,8 @@ class Workflow(Definition, Generic[P, R]):
         retry_policy: RetryPolicy | None,
         timeout: Duration | None,
         queue: str | None,
+        version: str | int,
+        searchable: Iterable[str],
     ) -> None:
         super().__init__(target, name, retry_policy, timeout, queue)
         self.run_timeout, self.run_policy = self.timeout, self.retry_policy
@@ -47,23 +51,48 @@ class Workflow(Definition, Generic[P, R]):
         )
         self.signature = Signature(function, self.name, self._is_class + self._takes_context)
         self.takes_any_input = len(parameters) == self._takes_context
+        self.version = check_version(version)
+        self.searchable = (searchable,) if isinstance(searchable, str) else tuple(searchable)
+        for key in self.searchable:
+            if not self.takes_any_input and key not in self.signature.parameters:
+                advice = did_you_mean(key, self.signature.parameters)
+                raise InvalidInput(f"{self.name} has no input {key!r} to search by.{advice}")
+        if self._is_class:
+            self.handlers = handlers_of(target)
         warn_about(target, self.name)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Step[R]:
-        raise PerdureError(
-            f"{self.name} is a workflow; run it with `client.run_workflow({self.name}, {{...}})`"
+        """Inside a workflow, a child workflow."""
+        execution = running_execution()
+        if execution is None:
+            raise PerdureError(
+                f"{self.name} is a workflow; start it with `client.run_workflow({self.name}, ...)`"
+            )
+        data = (
+            kwargs if self.takes_any_input and not args else self.signature.as_input(args, kwargs)
         )
+        return cast("Step[R]", call_child(execution, self, data, None))
 
     async def execute(self, execution: Execution) -> bytes:
-        context = execution.context = WorkflowContext(execution, self)
+        instance = self.target() if self._is_class else None
+        context = execution.context = WorkflowContext(execution, self, instance)
         args: tuple[Any, ...] = ()
         kwargs: dict[str, Any] = {}
         if not self.takes_any_input:
             args, kwargs = self.signature.arguments_for(self.load_input(execution.created.input))
+        if self.searchable and execution.created.searchable is None:
+            context.set_searchable(**self.search_values(context.input_data))
         if self._takes_context:
             args = context, *args
-        function = self.target().run if self._is_class else self.target
-        return codec.dump(await function(*args, **kwargs))
+        if instance is None:
+            return codec.dump(await self.target(*args, **kwargs))
+        try:
+            result = await instance.run(*args, **kwargs)
+        except ContinueAsNew:
+            await context.inbox.let_handlers_finish()
+            raise
+        await context.inbox.let_handlers_finish()
+        return codec.dump(result)
 
 
 class _Decorator(Protocol):
@@ -92,6 +121,8 @@ def workflow(
     retry_policy: RetryPolicy | None = None,
     timeout: Duration | None = None,
     queue: str | None = None,
+    version: str | int = "",
+    searchable: Iterable[str] = (),
 ) -> _Decorator: ...
 def workflow(
     target: Any = None,
@@ -101,14 +132,19 @@ def workflow(
     retry_policy: RetryPolicy | None = None,
     timeout: Duration | None = None,
     queue: str | None = None,
+    version: str | int = "",
+    searchable: Iterable[str] = (),
 ) -> Any:
     """Declare a workflow: an `async def`, or a class with `async def run`.
 
     A retry goes on from the failed step. `timeout` limits each attempt at the run, waits included.
+    A run stays with its `version`. `searchable` names the inputs that runs can be listed by.
     """
 
     def declare(target: Any) -> Any:
-        definition: Workflow[..., Any] = Workflow(target, name, retry_policy, timeout, queue)
+        definition: Workflow[..., Any] = Workflow(
+            target, name, retry_policy, timeout, queue, version, searchable
+        )
         registry.add(definition)
         if not isinstance(target, type):
             return definition

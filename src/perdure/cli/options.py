@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from perdure import InvalidInput
-from perdure.client.starting import as_object
 from perdure.model import codec
+from perdure.model.inputs import as_object
 from perdure.model.limits import MAX_PAYLOAD_BYTES
 from perdure.model.packing import too_large
 from perdure.model.times import parse_duration

@@ -1,103 +1,49 @@
 """`Client`: starts runs, waits for them, and looks into and controls them."""
 
-import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from perdure.authoring.activity import Activity
-from perdure.authoring.calls import running_execution
 from perdure.authoring.definition import Definition
-from perdure.authoring.registry import registry
 from perdure.authoring.workflow import Workflow
 from perdure.client import describing, starting
+from perdure.client.base import definition_for, read_entries
 from perdure.client.events import Trail
-from perdure.client.waiting import Waiters, hold_ups, read_stop
-from perdure.core.execution import TIMERS
+from perdure.client.forking import forked_journal
+from perdure.client.messaging import Messaging
+from perdure.model import codec
 from perdure.model.errors import (
     InvalidInput,
-    PerdureError,
     RunConflict,
     RunNotFound,
     did_you_mean,
 )
-from perdure.model.journal import Called, Entry, decode_entries, encode_entries
-from perdure.model.limits import MAX_PAGE, check_name
+from perdure.model.history import History
+from perdure.model.inputs import as_object
+from perdure.model.journal import TIMERS, Called, Entry, encode_entries
+from perdure.model.limits import check_name, check_page
 from perdure.model.outcomes import result_of
 from perdure.model.records import (
     DONE,
     Cancel,
     DefinitionInfo,
-    Lane,
     Outcome,
-    Peer,
     Resume,
     RunFilter,
-    RunRecord,
     first_turn,
     new_token,
+    search_text,
 )
 from perdure.model.status import STOPPED, Status
 from perdure.model.times import SECOND, Duration, to_seconds
 from perdure.model.views import Event, RunInfo, RunStatus, WorkerInfo
-from perdure.store.link import Link, Pace
-from perdure.store.url import parse_url
-
-if TYPE_CHECKING:
-    from perdure.worker.worker import Worker
+from perdure.store.link import Pace
 
 R = TypeVar("R")
 
 
-class Client:
+class Client(Messaging):
     """Use it as `async with Client() as client`. With `auto_start_worker`, it also serves runs."""
-
-    def __init__(self, database_url: str | None = None, *, auto_start_worker: bool = False) -> None:
-        self._url = parse_url(database_url)
-        self._worker: Worker | None = None
-        if auto_start_worker:
-            from perdure.worker import worker
-
-            self._worker = worker.Worker(database_url)
-        self._opening = asyncio.Lock()
-        self._link: Link | None = None
-        self._waiters: Waiters | None = None
-
-    async def __aenter__(self) -> Self:
-        await self._open()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def _open(self) -> Link:
-        if running_execution() is not None:
-            raise PerdureError("workflow code cannot use a Client; move that into an @activity")
-        if self._link is not None:
-            return self._link
-        async with self._opening:
-            if self._link is None:
-                link = await Link.open(self._url)
-                try:
-                    if self._worker is not None:
-                        await self._worker.start()
-                except BaseException:
-                    await link.close()
-                    raise
-                self._link, self._waiters = link, Waiters(link)
-            return self._link
-
-    async def close(self) -> None:
-        if self._link is None:
-            return
-        try:
-            if self._worker is not None:
-                await self._worker.stop()
-        finally:
-            link, waiters, self._link, self._waiters = self._link, self._waiters, None, None
-            if link is not None and waiters is not None:
-                await waiters.close()
-                await link.close()
 
     # Starting
 
@@ -111,17 +57,24 @@ class Client:
         queue: str | None = None,
         priority: int = 0,
         delay: Duration = 0,
+        version: str | int | None = None,
         allow_unknown: bool = False,
         connection: Any = None,
     ) -> str:
         """Returns the run's id once the start is on disk. A known `run_id` joins that run.
 
+        By name, it starts the latest version unless `version` names another.
         `allow_unknown` accepts a name that no worker has registered yet. With `connection`, the
         run is stored in that open transaction, and starts only if it commits.
         """
         wait = round(to_seconds("the delay", delay) * SECOND) if delay else 0
         link = await self._open()
-        target = await starting.resolve(link.store, workflow, input_data, allow_unknown)
+        if isinstance(workflow, Definition) and version is None:
+            target = starting.target_of(workflow, input_data)
+        else:
+            target = await starting.resolve(
+                link.store, workflow, input_data, allow_unknown, version
+            )
         run_id, new, created = starting.prepare(
             link.store, target, run_id, metadata, queue, priority
         )
@@ -174,66 +127,43 @@ class Client:
                 "a run in your transaction starts after its commit: use start_workflow"
             )
         run_id = await self.start_workflow(workflow, input_data, **options)
-        known = workflow if isinstance(workflow, Definition) else None
-        return await self._result(run_id, patience, known)
+        lane, last = await self._wait(run_id, patience)
+        return _result(
+            run_id, last, workflow if isinstance(workflow, Definition) else definition_for(lane)
+        )
 
     # Waiting
 
     async def get_workflow_result(self, run_id: str, timeout: Duration | None = None) -> Any:
         """Raises `WorkflowFailed`, `WorkflowCancelled`, `WorkflowSuspended` or `TimeoutError`."""
         patience = None if timeout is None else to_seconds("timeout", timeout)
-        return await self._result(_run_id(run_id), patience, None)
-
-    async def _result(self, run_id: str, timeout: float | None, known: Definition | None) -> Any:
-        link = await self._open()
-        assert self._waiters is not None
-        if timeout is None:
-            lane, last = await self._waiters.wait(run_id)
-        else:
-            try:
-                async with asyncio.timeout(timeout):
-                    lane, last = await self._waiters.wait(run_id)
-            except TimeoutError:
-                lane, last = await self._last_look(link, run_id, timeout)
-        definition = known or _definition(lane)
-        return result_of(run_id, last, definition.signature.hints["return"] if definition else Any)
-
-    async def _last_look(self, link: Link, run_id: str, timeout: float) -> tuple[Lane, Entry]:
-        state = "has not finished"
-        with suppress(TimeoutError):
-            async with asyncio.timeout(2):
-                for stop in (await link.store.progress([run_id])).stopped:
-                    return read_stop(stop)
-                (info,) = await self._describe([await self._record(run_id)])
-                info.waiting_for = await self._hold_up(run_id) or info.waiting_for
-                state = f"is {info.status}{f' ({info.waiting_for})' if info.waiting_for else ''}"
-        raise TimeoutError(f"after {timeout:g}s, run {run_id} {state}") from None
+        await self._open()
+        lane, last = await self._wait(_run_id(run_id), patience)
+        return _result(run_id, last, definition_for(lane))
 
     # Looking
 
     async def get_workflow_status(self, run_id: str) -> RunStatus:
         run, journal, _ = await self._journal(run_id)
         peers, now = await self._peers_for([run]), (await self._open()).store.now()
-        status = describing.run_status(run, journal, _definition(run.lane), peers, now)
+        status = describing.run_status(run, journal, definition_for(run.lane), peers, now)
         if run.status not in STOPPED and any(step.child_run_id for step in status.steps):
             status.waiting_for = await self._hold_up(run_id) or status.waiting_for
         return status
 
-    async def _hold_up(self, run_id: str) -> str | None:
-        return (await hold_ups((await self._open()).store, [run_id])).get(run_id)
-
     async def get_workflow_events(self, run_id: str) -> list[Event]:
         """The audit trail, oldest first."""
-        _, journal, _ = await self._journal(run_id)
-        return Trail().read(_entries(run_id, journal))
+        _, journal, _ = await self._journal(run_id, 0)
+        return Trail().read(read_entries(run_id, journal))
 
     async def watch_workflow(self, run_id: str) -> AsyncIterator[list[Event]]:
         """The audit trail so far, then each new batch of events until the run stops."""
-        trail, pace, seq = Trail(), Pace(0.1), 0
+        trail, pace = Trail(), Pace(0.1)
+        seq: int | None = None
         while True:
-            first = seq == 0
+            first = seq is None
             run, journal, seq = await self._journal(run_id, seq)
-            if (events := trail.read(_entries(run_id, journal))) or first:
+            if (events := trail.read(read_entries(run_id, journal))) or first:
                 yield events
             if run.status in STOPPED:
                 return
@@ -244,16 +174,19 @@ class Client:
         status: Status | str | None = None,
         name: str | None = None,
         *,
+        search: Mapping[str, Any] | None = None,
+        parent_run_id: str | None = None,
         limit: int = 100,
         before: str | None = None,
     ) -> list[RunInfo]:
         """Newest first. For the next page, pass the last run's id as `before`."""
-        if type(limit) is not int or not 1 <= limit <= MAX_PAGE:
-            raise InvalidInput(f"limit must be from 1 to {MAX_PAGE:,}, not {limit!r}")
+        terms = as_object("search", search).items()
         wanted = RunFilter(
             status=None if status is None else Status(status),
             name=None if name is None else check_name("a workflow's name", name),
-            limit=limit,
+            search={check_name("a searchable name", k): search_text(v) for k, v in terms},
+            parent=None if parent_run_id is None else _run_id(parent_run_id),
+            limit=check_page(limit),
             before=None if before is None else _run_id(before),
         )
         return await self._describe(await (await self._open()).store.list_runs(wanted))
@@ -293,6 +226,50 @@ class Client:
                 way = "only a failed, cancelled or suspended run can be resumed"
             raise RunConflict(f"run {run_id} is {verdict.status}; {way}")
 
+    async def fork_workflow(
+        self,
+        run_id: str,
+        from_step: int | str | None = None,
+        input_data: Any = None,
+        *,
+        new_run_id: str | None = None,
+    ) -> str:
+        """A new run that keeps what does not depend on `from_step`, and returns its id.
+
+        `input_data` replaces the values that it names, and a step whose arguments change with them
+        runs again. With no step, a run that failed goes on from there, and any other starts over.
+        """
+        link, (source, journal, _) = await self._open(), await self._journal(run_id)
+        history, lane = describing.read_history(journal), source.lane
+        if history is None or history.created.call or history.created.question:
+            raise RunConflict(f"run {run_id} is not one that can be forked")
+        step = None if from_step is None else await self._find_step(run_id, from_step)
+        definition = definition_for(lane, history.created.origin)
+        hint = definition.signature.argument_hint if definition else Any
+        changes = as_object("the input", input_data)
+        data = dict(codec.load(history.created.input, hint, strict=False)) | changes
+        version = lane.version if lane.kind == "workflow" else None
+        target = await starting.resolve(link.store, definition or lane.name, data, True, version)
+        fork_id, new, created = starting.prepare(
+            link.store, target, new_run_id, None, lane.queue, lane.priority
+        )
+        created.origin = history.created.origin
+        if not changes:
+            created.input = history.created.input
+        body = forked_journal(run_id, journal, history, created, step, bool(changes))
+        if body.count(b"\n") > 1:
+            kept = {name: value for name, value in history.searchable.items() if value is not None}
+            new.searchable = kept | (new.searchable or {})
+        verdict = await link.batcher.write(first_turn(fork_id, new, body, new.created_at))
+        if verdict.outcome is not DONE:
+            first = await link.store.first_entry(fork_id)
+            if (
+                first is None
+                or History(read_entries(fork_id, first[1])).created.forked_from != run_id
+            ):
+                raise RunConflict(f"run {fork_id!r} already exists, and is no fork of {run_id!r}")
+        return fork_id
+
     async def _find_step(self, run_id: str, wanted: int | str) -> int:
         history = describing.read_history((await self._journal(run_id))[1])
         calls = [e for e in (history.entries if history else ()) if type(e) is Called]
@@ -306,39 +283,10 @@ class Client:
             raise InvalidInput(f"run {run_id} has several steps {wanted!r}; give one's id: {ids}")
         return found[0]
 
-    async def _record(self, run_id: str) -> RunRecord:
-        run = await (await self._open()).store.get_run(_run_id(run_id))
-        if run is None:
-            raise RunNotFound(run_id)
-        return run
-
-    async def _journal(self, run_id: str, seq: int = 0) -> tuple[RunRecord, bytes, int]:
-        found = await (await self._open()).store.read_journal(_run_id(run_id), seq)
-        if found is None:
-            raise RunNotFound(run_id)
-        return found
-
-    async def _peers_for(self, runs: list[RunRecord]) -> list[Peer]:
-        needed = any(run.due_at is not None for run in runs)
-        return await (await self._open()).store.peers() if needed else []
-
-    async def _describe(self, runs: list[RunRecord]) -> list[RunInfo]:
-        peers, now = await self._peers_for(runs), (await self._open()).store.now()
-        return [describing.run_info(run, peers, now) for run in runs]
-
 
 def _run_id(run_id: str) -> str:
     return check_name("a run id", run_id)
 
 
-def _definition(lane: Lane) -> Definition | None:
-    with suppress(InvalidInput):  # two share the name, and neither is needed to read the run
-        return registry.find(lane.kind, lane.name, lane.version)
-    return None
-
-
-def _entries(run_id: str, journal: bytes) -> list[Entry]:
-    try:
-        return decode_entries(journal)
-    except ValueError as error:
-        raise PerdureError(f"the journal of run {run_id!r} cannot be read: {error}") from None
+def _result(run_id: str, last: Entry, definition: Definition | None) -> Any:
+    return result_of(run_id, last, definition.signature.hints["return"] if definition else Any)

@@ -6,16 +6,17 @@ from typing import Any
 
 from perdure.authoring.definition import Definition
 from perdure.client.waiting import unserved
-from perdure.core.execution import TIMERS
 from perdure.model import codec
 from perdure.model.history import History, load_metadata
 from perdure.model.journal import (
+    TIMERS,
     Abandoned,
     Called,
     Completed,
     Delegated,
     Entry,
     Failed,
+    Kind,
     Resumed,
     Retrying,
     Started,
@@ -26,6 +27,8 @@ from perdure.model.records import Peer, RunRecord
 from perdure.model.status import FINISHED, STOPPED, Status
 from perdure.model.times import describe_time, to_datetime
 from perdure.model.views import RunInfo, RunStatus, StepInfo, WorkerInfo
+
+_OF_A_STEP = (Completed, Failed, Retrying, Abandoned, Delegated)
 
 
 def _time(micros: int | None) -> datetime | None:
@@ -46,6 +49,7 @@ def _summary(run: RunRecord, peers: Sequence[Peer], now: int) -> dict[str, Any]:
     return {
         "run_id": run.run_id,
         "workflow_name": run.lane.name,
+        "version": run.lane.version or None,
         "status": run.status,
         "queue": run.lane.queue,
         "parent_run_id": run.parent,
@@ -83,6 +87,8 @@ def run_status(
     hint = signature.argument_hint if signature else Any
     status.input_data = codec.load(history.created.input, hint, strict=False)
     status.metadata = metadata.masked()
+    status.searchable = {k: v for k, v in history.searchable.items() if v is not None}
+    status.forked_from = history.created.forked_from
     status.retry_count = history.retries
     status.steps = steps_of(history, metadata, run.status)
     started = next((entry for entry in history.entries if type(entry) is Started), None)
@@ -105,27 +111,28 @@ def steps_of(history: History, metadata: Metadata, run_status: Status) -> list[S
                 step_id=entry.step,
                 kind=str(entry.kind),
                 name=entry.name,
-                status=Status.RUNNING,
+                status=Status.WAITING if entry.kind is Kind.APPROVAL else Status.RUNNING,
+                due_at=_time(entry.due),
                 attempts=0,
                 arguments=entry.preview,
                 started_at=to_datetime(entry.at),
             )
         elif type(entry) is Resumed:
             for step in steps.values():
-                if step.status is Status.WAITING:
+                if step.status is Status.WAITING and step.kind != Kind.APPROVAL:
                     step.status, step.due_at = Status.RUNNING, None
-        elif (found := steps.get(getattr(entry, "step", 0))) is not None:
+        elif isinstance(entry, _OF_A_STEP) and (found := steps.get(entry.step)) is not None:
             _update(found, entry, metadata)
     for step in steps.values():
         is_live = run_status is Status.RUNNING or (step.child_run_id and run_status not in FINISHED)
-        if step.status is Status.WAITING and is_live:
+        if step.status is Status.WAITING and is_live and step.kind != Kind.APPROVAL:
             is_due = step.due_at is not None and step.due_at <= datetime.now(step.due_at.tzinfo)
             step.status = Status.RUNNING if is_due else Status.WAITING
         elif step.status in (Status.RUNNING, Status.WAITING) and run_status in FINISHED:
             step.status = Status.CANCELLED
         elif step.status is Status.RUNNING and run_status in (Status.PENDING, Status.SUSPENDED):
             step.status = Status.PENDING
-        between = step.status in (Status.FAILED, Status.WAITING)
+        between = step.status in (Status.FAILED, Status.WAITING) and step.kind != Kind.APPROVAL
         step.attempts = history.failed_attempts.get(step.step_id, 0) + (not between)
     return list(steps.values())
 

@@ -6,12 +6,14 @@ from typing import Any
 from msgspec import Raw
 
 from perdure.authoring.calls import preview
-from perdure.core.execution import TIMERS
 from perdure.model import codec
 from perdure.model.failure import Failure
 from perdure.model.history import load_metadata
 from perdure.model.journal import (
+    NULL,
+    TIMERS,
     Abandoned,
+    Answered,
     Called,
     CancelRequested,
     Completed,
@@ -20,13 +22,20 @@ from perdure.model.journal import (
     Ended,
     Entry,
     Failed,
+    Indexed,
+    Kind,
+    Patched,
     Recovered,
+    Rejected,
     Resumed,
     ResumeRequested,
     Retrying,
     Rewound,
+    Signalled,
     Started,
     Suspended,
+    Undoing,
+    UpdateRequested,
 )
 from perdure.model.masking import Metadata
 from perdure.model.status import Status
@@ -48,7 +57,7 @@ class Trail:
         self._metadata = Metadata()
         self._calls: dict[int, Called] = {}
         self._failures: dict[int, int] = {}
-        self._copying = False
+        self._copying = self._continued = False
 
     def read(self, entries: Iterable[Entry]) -> list[Event]:
         events = []
@@ -75,7 +84,28 @@ class Trail:
             case Created():
                 self._metadata = load_metadata(entry)
                 shown = {"input": self._preview(entry.input), "metadata": self._metadata.masked()}
-                return "workflow_created", shown
+                if entry.last_step or self._continued:
+                    return "workflow_continued", shown
+                fork = {"forked_from": entry.forked_from} if entry.forked_from else {}
+                return "workflow_created", shown | fork
+            case Signalled():
+                return "signal_received", {"name": entry.name, "value": self._preview(entry.value)}
+            case UpdateRequested():
+                return "update_received", {"name": entry.name, "value": self._preview(entry.value)}
+            case Answered(failure=None):
+                return "update_completed", {"result": self._preview(entry.value)}
+            case Answered():
+                return "update_failed", self._error(entry.failure)
+            case Rejected():
+                return "message_rejected", {"name": entry.name, "reason": entry.reason}
+            case Patched():
+                return "patch_applied", {"change_id": entry.change}
+            case Indexed():
+                return "searchable_set", dict(entry.values)
+            case Undoing():
+                return "saga_undoing", {}
+            case Ended(status=Status.PENDING):
+                self._continued = True
             case Started():
                 return "workflow_started", {}
             case CancelRequested():
@@ -100,9 +130,23 @@ class Trail:
                 return _ENDINGS[entry.status], self._error(entry.failure)
         return None
 
-    def _of_step(self, entry: Called | Completed | Failed | Retrying | Abandoned) -> _Described:
+    def _of_step(
+        self, entry: Called | Completed | Failed | Retrying | Abandoned
+    ) -> _Described | None:
         call = self._calls[entry.step]
         data: dict[str, Any] = {"step_id": call.step, "name": call.name}
+        if call.kind in (Kind.SAGA, Kind.REPAIR):
+            return None
+        if call.kind is Kind.APPROVAL and type(entry) is Called:
+            due = {} if entry.due is None else {"expires_at": to_datetime(entry.due)}
+            return "approval_requested", data | {"message": call.preview} | due
+        if call.kind is Kind.APPROVAL and type(entry) is Completed:
+            if entry.value == NULL:
+                return "approval_timed_out", data
+            decision = codec.stored_to_json(entry.value)
+            comment = decision["comment"] and self._metadata.scrub(decision["comment"])
+            form = self._preview(Raw(codec.dump(decision["data"])))
+            return "approval_decided", data | decision | {"comment": comment, "data": form}
         if call.kind in TIMERS:
             if type(entry) is Called:
                 return "timer_started", data | {"due_at": to_datetime(entry.due or entry.at)}

@@ -50,6 +50,10 @@ _Validator = _extend(Draft202012Validator, {"type": _check_type}, type_checker=_
 def check_against_schema(name: str, data: dict[str, Any], schema: dict[str, Any]) -> None:
     known = None if schema["additionalProperties"] else schema["properties"]
     check_keys(name, data, known, schema["required"])
+    check_value(f"{name}: input", data, schema)
+
+
+def check_value(what: str, data: Any, schema: dict[str, Any]) -> None:
     # An empty registry, so that a stored schema cannot make us fetch anything.
     validator = _Validator(schema, registry=Registry(), format_checker=_formats)
     try:
@@ -59,4 +63,5 @@ def check_against_schema(name: str, data: dict[str, Any], schema: dict[str, Any]
     if first is not None:
         error = best_match([first]) or first
         message = error.message if len(error.message) < 200 else f"...{error.message[-150:]}"
-        raise InvalidInput(f"{name}: input {error.json_path.removeprefix('$.')}: {message}")
+        place = error.json_path.removeprefix("$").removeprefix(".")
+        raise InvalidInput(f"{what} {place}".rstrip() + f": {message}")

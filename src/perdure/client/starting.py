@@ -1,29 +1,29 @@
 """Checks a request to start a run, and stores the run."""
 
-import os
 from asyncio import Future
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec import Raw
 
-from perdure.authoring.definition import Definition, definition_of
+from perdure.authoring.definition import Definition, check_version, definition_of
 from perdure.authoring.registry import registry
 from perdure.model import codec
-from perdure.model.classes import record_fields
 from perdure.model.errors import InvalidInput, RunConflict, UnknownWorkflow, did_you_mean
 from perdure.model.history import History
+from perdure.model.inputs import as_object
 from perdure.model.journal import EMPTY, Created, decode_entries, encode_entries
 from perdure.model.limits import check_name
 from perdure.model.records import (
     DEFAULT_QUEUE,
+    DefinitionInfo,
     DefinitionKind,
     Lane,
     NewRun,
     Verdict,
     first_turn,
     new_token,
+    search_text,
 )
 from perdure.store.batcher import settle
 from perdure.store.interface import ClientStore
@@ -40,12 +40,13 @@ class Target(NamedTuple):
     version: str
     queue: str
     input: dict[str, Any]
+    searchable: dict[str, str] | None
     definition: Definition | None
 
 
-def new_run_id(now: int) -> str:
+def new_run_id(now: int, nonce: int = 0) -> str:
     """Ids sort by time."""
-    return f"{now:014x}{os.urandom(6).hex()}"
+    return f"{now:014x}{(nonce or new_token()) >> 14:012x}"
 
 
 def start_time(store: ClientStore) -> int:
@@ -56,48 +57,51 @@ def start_time(store: ClientStore) -> int:
     return now
 
 
-def as_object(what: str, value: Any) -> dict[str, Any]:
-    if value is None:
-        return {}
-    cls: Any = type(value)
-    if cls is not dict and (fields := record_fields(cls)) is not None:
-        return {name: getattr(value, name) for name in fields}
-    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        raise InvalidInput(
-            f'{what} must be an object with text keys, such as {{"name": "value"}}, '
-            f"not {'one with other keys' if isinstance(value, Mapping) else type(value).__name__}"
-        )
-    return dict(value)
-
-
-async def resolve(store: ClientStore, workflow: object, data: Any, allow_unknown: bool) -> Target:
-    """By its code where this process has it, and otherwise by what workers have registered."""
-    data = as_object("the input", data)
-    if isinstance(workflow, str):
-        name = check_name("a workflow's name", workflow)
-        found = registry.find("workflow", name)
-        if found is None:
-            stored = await store.definitions(name)
-            stored = [d for d in stored if d.kind == "workflow"] or stored
-            if not stored or stored[-1].kind == "activity":
-                found = registry.find("activity", name)
-            if found is None and stored:
-                from perdure.client.schemas import check_against_schema
-
-                info = stored[-1]
-                check_against_schema(name, data, info.input_schema)
-                return Target(info.kind, name, info.version, info.queue, data, None)
-        if found is None and allow_unknown:
-            return Target("workflow", name, "", DEFAULT_QUEUE, data, None)
-        if found is None:
-            known = [
-                d.name for d in [*registry, *await store.definitions()] if d.kind == "workflow"
-            ]
-            raise UnknownWorkflow(f"no workflow is named {name!r}.{did_you_mean(name, known)}")
-    else:
-        found = definition_of(workflow)
+def target_of(found: Definition, data: Any) -> Target:
+    checked = found.check_input(as_object("the input", data))
+    search = found.search_values(checked) if found.searchable else None
     queue = found.queue or DEFAULT_QUEUE
-    return Target(found.kind, found.name, found.version, queue, found.check_input(data), found)
+    return Target(found.kind, found.name, found.version, queue, checked, search, found)
+
+
+async def resolve(
+    store: ClientStore, workflow: object, data: Any, allow_unknown: bool, version: str | int | None
+) -> Target:
+    """By its code where this process has it, and otherwise by what workers have registered."""
+    wanted = None if version is None else check_version(version)
+    if not isinstance(workflow, str):
+        given = definition_of(workflow)
+        if wanted in (None, given.version):
+            return target_of(given, data)
+        workflow = given.name
+    name, data = check_name("a workflow's name", workflow), as_object("the input", data)
+    if found := registry.find("workflow", name, wanted):
+        return target_of(found, data)
+    stored = [d for d in await store.definitions(name) if wanted in (None, d.version)]
+    workflows = [d for d in stored if d.kind == "workflow"]
+    if not workflows and (found := registry.find("activity", name, wanted)):
+        return target_of(found, data)
+    if stored:
+        from perdure.client.schemas import check_against_schema
+
+        info = (workflows or stored)[-1]
+        check_against_schema(name, data, info.input_schema)
+        return Target(info.kind, name, info.version, info.queue, data, _indexable(info, data), None)
+    if allow_unknown:
+        return Target("workflow", name, wanted or "", DEFAULT_QUEUE, data, None, None)
+    known = [d for d in [*registry, *await store.definitions()] if d.kind == "workflow"]
+    if versions := sorted({d.version for d in known if d.name == name}):
+        raise UnknownWorkflow(
+            f"{name} has no version {wanted!r}, only {', '.join(map(repr, versions))}"
+        )
+    advice = did_you_mean(name, (d.name for d in known))
+    raise UnknownWorkflow(f"no workflow is named {name!r}.{advice}")
+
+
+def _indexable(info: DefinitionInfo, data: dict[str, Any]) -> dict[str, str] | None:
+    described = info.input_schema["properties"]
+    values = {n: data.get(n, described.get(n, {}).get("default")) for n in info.searchable}
+    return {name: search_text(v) for name, v in values.items() if v is not None} or None
 
 
 def prepare(
@@ -121,7 +125,12 @@ def prepare(
         target.definition.origin if target.definition else "",
     )
     new = NewRun(lane, now, nonce, None, run_id is None)
-    return new_run_id(now) if run_id is None else check_name("a run id", run_id), new, created
+    new.searchable = created.searchable = target.searchable
+    return (
+        new_run_id(now, nonce) if run_id is None else check_name("a run id", run_id),
+        new,
+        created,
+    )
 
 
 def submit(link: Link, run_id: str, new: NewRun, created: Created, delay: int) -> Future[Verdict]:

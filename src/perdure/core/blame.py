@@ -18,23 +18,22 @@ class _Setback(NamedTuple):
 class Blame:
     """Turns are named by the position of their trigger in the history."""
 
-    __slots__ = ("_failed", "_last_timeout", "_stopped_at", "_unanswered", "turn")
+    __slots__ = ("_failed", "_last_timeout", "_stopped_at", "_unanswered")
 
     def __init__(self) -> None:
-        self.turn = 0
         self._failed: dict[int, _Setback] = {}  # by the id of the error, which it keeps alive
         self._last_timeout: _Setback | None = None
         self._unanswered: list[_Setback] = []
         self._stopped_at: int | None = None
 
-    def failed(self, step: int, error: BaseException, failure: Failure) -> None:
+    def failed(self, step: int, turn: int, error: BaseException, failure: Failure) -> None:
         if self._stopped_at is None:
-            setback = self._failed[id(error)] = _Setback(step, self.turn, error, failure)
+            setback = self._failed[id(error)] = _Setback(step, turn, error, failure)
             self._unanswered.append(setback)
 
-    def timed_out(self, step: int) -> None:
+    def timed_out(self, step: int, turn: int) -> None:
         if self._stopped_at is None:
-            self._last_timeout = _Setback(step, self.turn)
+            self._last_timeout = _Setback(step, turn)
             self._unanswered.append(self._last_timeout)
 
     def acted(self) -> None:
@@ -42,10 +41,10 @@ class Blame:
         if self._unanswered and self._stopped_at is None:
             self._unanswered = []
 
-    def stopped(self) -> None:
+    def stopped(self, turn: int) -> None:
         """From here on there is only clean-up."""
         if self._stopped_at is None:
-            self._stopped_at = self.turn
+            self._stopped_at = turn
 
     def rewind_point(self, error: BaseException | None) -> tuple[int, tuple[int, ...]]:
         """The turn to go on from, and the steps to do again."""

@@ -3,13 +3,12 @@
 import sys
 from asyncio import Future as _Base
 from collections.abc import Callable
-from contextvars import Context
 from typing import Any, TypeAlias
 
 from msgspec import Raw
 
 from perdure.core.loop import Future, WorkflowLoop
-from perdure.model.journal import Called, Kind
+from perdure.model.journal import TIMERS, Called, Kind
 
 Identity: TypeAlias = tuple[Kind, str, str]
 
@@ -17,52 +16,32 @@ _LIBRARIES = ("perdure.", "asyncio.", "contextlib")
 
 
 class Command(Future):
-    """`detail` is whatever the layer that issued it needs to carry it out."""
+    """Made by `Execution.issue`, which sets every field that has no default."""
 
-    __slots__ = (
-        "awaited",
-        "decode",
-        "detail",
-        "digest",
-        "due",
-        "failures",
-        "kind",
-        "name",
-        "preview",
-        "step",
-        "where",
-    )
+    __slots__ = ("decode", "detail", "digest", "due", "kind", "name", "preview", "step")
 
-    def __init__(
-        self,
-        loop: WorkflowLoop,
-        kind: Kind,
-        name: str,
-        digest: str,
-        preview: str,
-        decode: Callable[[Raw], Any] | None,
-        detail: Any,
-    ) -> None:
-        _Base.__init__(self, loop=loop)
-        self.number = loop.numbers = loop.numbers + 1
-        self.kind = kind
-        self.name = name
-        self.digest = digest
-        self.preview = preview
-        self.decode = decode
-        self.detail = detail
-        self.step = 0  # until it is recorded
-        self.due: int | None = None
-        self.failures = 0  # attempts that count against the retry policy
-        self.awaited = False
-        self.where = ""
+    kind: Kind
+    name: str
+    digest: str
+    preview: str
+    decode: Callable[[Raw], Any] | None
+    # Whatever the layer that issued it needs to carry it out.
+    detail: Any
+    step: int  # 0 until it is recorded
+    due: int | None
 
-    def add_done_callback(self, fn: Any, /, *, context: Context | None = None) -> None:
-        self.awaited = True
-        if context is None:
-            _Base.add_done_callback(self, fn)
-        else:
-            _Base.add_done_callback(self, fn, context=context)
+    failures = 0  # attempts that count against the retry policy
+    detached = False  # it outlives the run
+    where = ""
+    _was_awaited = False
+
+    @property
+    def awaited(self) -> bool:
+        return self._was_awaited or self.has_callbacks()
+
+    def remove_done_callback(self, fn: Any, /) -> int:
+        self._was_awaited = True
+        return _Base.remove_done_callback(self, fn)
 
     def cancel(self, msg: Any = None) -> bool:
         cancelled = _Base.cancel(self, msg)
@@ -81,7 +60,7 @@ def identity(call: Command | Called) -> Identity:
 
 
 def describe(call: Command | Called) -> str:
-    if call.kind in (Kind.SLEEP, Kind.TIMEOUT):
+    if call.kind in TIMERS:
         return f"{call.name}({call.preview})"
     return f"{call.kind} {call.name}({call.preview})"
 

@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine
 from contextvars import Context
+from functools import cached_property
 from hashlib import sha256
 from heapq import heappop, heappush
 from random import Random
@@ -13,14 +13,15 @@ from typing import Any
 from msgspec import Raw
 
 from perdure.core.blame import Blame
-from perdure.core.command import Command, Identity, calling_line, identity
+from perdure.core.command import Command, calling_line
 from perdure.core.loop import Callback, Task, WorkflowLoop
-from perdure.core.mismatch import explain
-from perdure.model.errors import JournalTooLong
+from perdure.core.recall import Recall
+from perdure.model.errors import InvalidInput, JournalTooLong
 from perdure.model.failure import Failure
 from perdure.model.history import load_metadata
 from perdure.model.journal import (
     NULL,
+    TIMERS,
     Abandoned,
     Called,
     CancelRequested,
@@ -30,32 +31,56 @@ from perdure.model.journal import (
     Entry,
     Failed,
     Kind,
+    Message,
+    Patched,
     Resumed,
+    ResumeRequested,
     Retrying,
     Rewound,
     Started,
     Trigger,
 )
 from perdure.model.limits import MAX_CALLS
-from perdure.model.status import Status
+from perdure.model.status import CANCELLED, SUCCESS, Status
 from perdure.model.times import FOREVER_SECONDS, SECOND, describe_duration
 
 log = logging.getLogger("perdure")
 
 Body = Callable[["Execution"], Coroutine[Any, Any, bytes]]
-TIMERS = frozenset({Kind.SLEEP, Kind.TIMEOUT})
+AT_ONCE = 1  # the due time of what need not wait
 
 
 class Interrupted(BaseException):
     """Stops workflow code that does not yield."""
 
 
+class ContinueAsNew(BaseException):
+    """Ends this generation of a run. Its one argument is the next one's stored input."""
+
+
 class Execution:
     """Live and replayed triggers take the same path, `take_turn`, so they cannot differ.
 
-    New journal entries collect in `entries`. The owner commits them and only then carries out
-    `issued` and stops `abandoned`.
+    New journal entries collect in `entries`. The owner commits them, with what is in `outbox`, and
+    only then carries out `issued` and stops `abandoned`.
     """
+
+    # Few runs need these, and the others pay nothing for a default that stays on the class.
+    ended: Ended | None = None
+    error: BaseException | None = None
+    recall: Recall | None = None
+    replaying = False
+    copying = False  # a rewind is delivering again what had already happened
+    cancelled = False
+    wall = 0  # real time, where that is later than `now`: new timers count from it
+    # Futures to resolve when their predicates hold, and what each one stands for.
+    conditions: dict[asyncio.Future[None], tuple[Callable[[], object], str]] | None = None
+    _patches: dict[str, bool] | None = None
+    _blame: Blame | None = None
+    _winding_down = False
+    _generation = 0
+    _next_generation: tuple[int, int] | None = None
+    _random: Random | None = None
 
     def __init__(self, run_id: str, name: str, created: Created, body: Body) -> None:
         self.run_id = run_id
@@ -66,29 +91,24 @@ class Execution:
         self.entries: list[Entry] = []
         self.issued: list[Command] = []
         self.abandoned: list[Command] = []
+        self.outbox: list[object] = []
         self.pending: dict[int, Command] = {}
-        self.ended: Ended | None = None
-        self.error: BaseException | None = None
-        self.results: list[tuple[Callable[[Raw], Any], Raw]] = []
-        self.context: Any = None  # the authoring layer's view of this execution
-        self.replaying = False
-        self.cancelled = False
-        self.now = created.at  # the recorded time of the latest trigger
-        self.wall = 0  # real time, where that is later: new timers count from it
-        self.position = 0  # how many entries of the history are behind
-        self.last_step = 0
-        self.earlier_calls: dict[Identity, deque[Called]] = {}
-        self.failed_attempts: dict[int, int] = {}  # by step, over the run's whole life
+        self.results: list[Any] = []  # each activity's decoder, then its stored result
+        self.asked: list[Command] = []  # in this turn
+        self.due: list[tuple[int, int]] = []
+        self.context: Any = None  # the authoring layer's view of it, which receives messages
         self.main: Task | None = None
+        self.now = created.at  # the recorded time of the latest trigger
+        self.position = 0  # how many entries of the history are behind
+        self.turn = 0  # the position of the latest trigger
+        self.last_step = created.last_step
         self._body = body
-        self._asked: list[Command] = []
         self._calls = 0
-        self._due: list[tuple[int, int]] = []
-        self._blame = Blame()
-        self._winding_down = False
-        self._seed = f"{created.seed}"
-        self._next_seed: tuple[int, int] | None = None
-        self._random: Random | None = None
+
+    @cached_property
+    def early_messages(self) -> list[Message]:
+        """Those that an earlier generation left unread."""
+        return []
 
     # What workflow code calls
 
@@ -105,13 +125,23 @@ class Execution:
         if self._calls > MAX_CALLS:
             raise JournalTooLong(
                 f"a run can make at most {MAX_CALLS:,} calls (steps and timers); "
-                "give each step more work, or split the job into several runs"
+                "go on with ctx.continue_as_new(), or hand parts of the job to child workflows"
             )
-        command = Command(self.loop, kind, name, digest, preview, decode, detail)
-        self._asked.append(command)
+        loop = self.loop
+        command = Command(loop=loop)
+        command.number = loop.numbers = loop.numbers + 1
+        command.kind = kind
+        command.name = name
+        command.digest = digest
+        command.preview = preview
+        command.decode = decode
+        command.detail = detail
+        command.step = 0
+        command.due = None
+        self.asked.append(command)
         if self.replaying:
             command.where = calling_line()
-        if self._next_seed is not None:
+        if self._next_generation is not None:
             self._reseed_if_due()
         return command
 
@@ -123,14 +153,48 @@ class Execution:
     def abandon(self, command: Command) -> None:
         if not self.loop.closed and self.pending.pop(command.step, None) is not None:
             self.abandoned.append(command)
-            self._record(Abandoned(self.now, command.step))
+            self.record(Abandoned(self.now, command.step))
+
+    def record(self, note: Entry) -> None:
+        if not self.replaying:
+            self.entries.append(note)
+            self.position += 1
+
+    def send(self, item: object) -> None:
+        """Have something stored together with this turn, the first time that it is taken."""
+        if not (self.replaying or self.copying):
+            self.outbox.append(item)
+
+    def patched(self, change: str) -> bool:
+        if self._patches is None:
+            self._patches = {}
+        if change not in self._patches:
+            recall = self.recall
+            marked = recall is not None and change in recall.patches
+            past_end = recall is None or len(self.asked) >= recall.calls_ahead
+            self._patches[change] = marked or past_end
+            if (marked and not self.replaying) or (past_end and not marked):
+                self.entries.append(Patched(self.now, change))
+                self.position += 1
+        return self._patches[change]
+
+    def until(self, predicate: Callable[[], object], what: str) -> asyncio.Future[None]:
+        if self.conditions is None:
+            self.conditions = {}
+        future = self.loop.create_future()
+        self.conditions[future] = predicate, what
+        return future
 
     def elapsed(self) -> float:
         return (self.now - self.created.at) / SECOND
 
+    @property
+    def seed(self) -> str:
+        return f"{self.created.seed}:{self._generation}"
+
     def random(self) -> Random:
         if self._random is None:
-            self._random = Random(self._seed)
+            self._random = Random(self.seed)
         return self._random
 
     def key_of(self, step: int) -> str:
@@ -149,229 +213,245 @@ class Execution:
         self.entries.append(entry)
         if isinstance(entry, Trigger):
             self.take_turn(entry)
-            self.record_calls(self.collect())
+            if asked := self.asked:
+                self.asked = []
+                self.record_calls(asked)
         else:
             self.position += 1
             self.note(entry)
 
     def take_turn(self, trigger: Trigger) -> None:
         """Hand the code exactly one trigger and run it until it can go no further."""
-        self.now = max(self.now, trigger.at)
-        self._blame.turn = self.position
+        if trigger.at > self.now:
+            self.now = trigger.at
+        self.turn = self.position
         self.position += 1
-        if self._next_seed is not None:
+        if self._next_generation is not None:
             self._reseed_if_due()
         if type(trigger) is Completed:
             self._complete(trigger)
-        elif type(trigger) is Failed:
-            self._fail(trigger)
         elif type(trigger) is Started:
-            self.main = self.loop.create_task(self._run(trigger), context=Context())
-        elif type(trigger) is CancelRequested:
-            self._cancel()
-        self.loop.drain()
-        if self.loop.interrupted:
-            raise Interrupted
+            work = self._body(self) if trigger.timeout is None else self._limited(trigger.timeout)
+            self.main = self.loop.create_task(work, context=Context())
+        else:
+            self._interrupt(trigger)
+        self._drain()
         if self.main is not None and self.main.done() and self.ended is None:
             self._wind_down(self.main)
 
-    def collect(self) -> list[Command]:
-        """The calls of the last turn. One that was cancelled within it never happened."""
-        asked, self._asked = self._asked, []
-        return [command for command in asked if not command.done()]
-
-    def record_calls(self, commands: Iterable[Command]) -> None:
-        now = self.now
+    def record_calls(self, commands: list[Command]) -> None:
+        """A call that was cancelled within its own turn never happened."""
+        now, recall = self.now, self.recall
         for command in commands:
-            earlier = self.earlier_calls.get(identity(command)) if self.earlier_calls else None
-            if earlier:
-                before = earlier.popleft()
+            if command.done():
+                continue
+            if recall is not None and recall.offered and (before := recall.take(command)):
                 step, due = before.step, before.due
             else:
                 step = self.last_step = self.last_step + 1
                 due = command.due
-                if due is None and command.kind in TIMERS:
+                if due is None and command.kind in _TIMED and command.digest:
                     due = max(now, self.wall) + int(command.digest)
-            call = Called(
-                now, step, command.kind, command.name, command.digest, command.preview, due
+            self.entries.append(
+                Called(now, step, command.kind, command.name, command.digest, command.preview, due)
             )
-            self.entries.append(call)
             self.position += 1
-            self._bind(command, call)
+            self.bind(command, step, due)
             self.issued.append(command)
 
-    def match_calls(
-        self, asked: list[Command], recorded: Sequence[Called], following: Iterable[Entry] | None
-    ) -> list[Command]:
-        """Pair a replayed turn's calls with the recorded ones, by identity and not by position.
-
-        Returns those left over, which only the last turn may have: it has nothing `following`.
-        """
-        if len(asked) == len(recorded) == 1 and identity(asked[0]) == identity(recorded[0]):
-            self._bind(asked[0], recorded[0])
-            return []
-        unasked: dict[Identity, deque[Called]] = {}
-        for call in recorded:
-            unasked.setdefault(identity(call), deque()).append(call)
-        extra = []
-        for command in asked:
-            if equals := unasked.get(identity(command)):
-                self._bind(command, equals.popleft())
-            else:
-                extra.append(command)
-        missing = min((c for calls in unasked.values() for c in calls), key=_step, default=None)
-        if missing or (extra and following is not None):
-            assert self.main is not None
-            alike = [c for c in extra if missing and c.name == missing.name] or extra
-            after = next((e for e in following or () if type(e) is Called), None)
-            raise explain(self.run_id, self.main, alike[0] if alike else None, missing, after)
-        return extra
+    def bind(self, command: Command, step: int, due: int | None) -> None:
+        command.step = step
+        self.pending[step] = command
+        if due is not None:
+            self._set_due(command, due)
+        if self._blame is not None and command.kind not in TIMERS:
+            self._blame.acted()
 
     def note(self, entry: Entry) -> None:
         """Apply an entry that workflow code does not see."""
         if type(entry) is Retrying:
             if (command := self.pending.get(entry.step)) is not None:
-                self.failed_attempts[entry.step] = self.failed_attempts.get(entry.step, 0) + 1
+                failed = self.past().failed_attempts
+                failed[entry.step] = failed.get(entry.step, 0) + 1
                 command.failures += 1
                 self._set_due(command, entry.due)
         elif type(entry) is Rewound and entry.reseed_after is not None:
-            self._next_seed = entry.at, entry.reseed_after
-        elif type(entry) is Resumed:
-            self._next_seed = entry.at, 0
+            self._next_generation = entry.at, entry.reseed_after
+        elif type(entry) is ResumeRequested or type(entry) is Resumed:
+            if type(entry) is Resumed:
+                self._next_generation = entry.at, 0
             for command in self.pending.values():
-                if command.kind is Kind.TIMEOUT:
-                    self._set_due(command, entry.at + int(command.digest))
-                elif command.kind is Kind.ACTIVITY:
+                if command.kind is Kind.REPAIR:
+                    self._set_due(command, AT_ONCE)
+                elif type(entry) is Resumed and command.kind is Kind.ACTIVITY:
                     command.due, command.failures = None, 0
+                elif type(entry) is Resumed and command.kind in _TIMEOUTS and command.digest:
+                    self._set_due(command, entry.at + int(command.digest))
+
+    def past(self) -> Recall:
+        if self.recall is None:
+            self.recall = Recall()
+        return self.recall
 
     def next_due(self) -> Command | None:
         """The pending timer or retry that comes first."""
-        while self._due:
-            due, step = self._due[0]
+        while self.due:
+            due, step = self.due[0]
             command = self.pending.get(step)
             if command is not None and command.due == due:
                 return command
-            heappop(self._due)
+            heappop(self.due)
         return None
 
     def close(self) -> None:
-        for command in self.pending.values():
-            command.ignore_outcome()
         self.replaying = True  # which keeps the workflow's logger silent
         self.loop.close()
         # Without these cycles, a finished run is freed at once and not by the garbage collector.
-        self.context = self.main = self.error = None
-        if not self.pending:
+        self.context = self.main = None
+        if self.pending:
+            for command in self.pending.values():
+                command.ignore_outcome()
+        else:
             self.loop.owner = None
 
     # Inside a turn
 
-    def _record(self, entry: Entry) -> None:
-        if not self.replaying:
-            self.entries.append(entry)
-            self.position += 1
+    def _drain(self) -> None:
+        loop = self.loop
+        loop.drain()
+        while self.conditions and not loop.interrupted:
+            loop.call_soon(self._check_conditions, context=Context())
+            before = len(self.conditions), loop.numbers
+            loop.drain()
+            if before == (len(self.conditions), loop.numbers):
+                break
+        if loop.interrupted:
+            raise Interrupted
 
-    def _bind(self, command: Command, call: Called) -> None:
-        command.step = call.step
-        self.pending[call.step] = command
-        if call.due is not None:
-            self._set_due(command, call.due)
-        if call.kind not in TIMERS:
-            self._blame.acted()
+    def _check_conditions(self) -> None:
+        assert self.conditions is not None
+        for future, (predicate, _) in list(self.conditions.items()):
+            try:
+                if not (future.done() or predicate()):
+                    continue
+                if not future.done():
+                    future.set_result(None)
+            except Exception as error:
+                future.set_exception(error)
+            del self.conditions[future]
+
+    def _blamer(self) -> Blame:
+        if self._blame is None:
+            self._blame = Blame()
+        return self._blame
 
     def _set_due(self, command: Command, due: int) -> None:
         command.due = due
-        heappush(self._due, (due, command.step))
+        heappush(self.due, (due, command.step))
 
     def _reseed_if_due(self) -> None:
-        assert self._next_seed is not None
-        generation, after = self._next_seed
-        if len(self._asked) >= after:
-            self._seed, self._next_seed = f"{self.created.seed}:{generation}", None
+        assert self._next_generation is not None
+        generation, after = self._next_generation
+        if len(self.asked) >= after:
+            self._generation, self._next_generation = generation, None
             if self._random is not None:
-                self._random.seed(self._seed)
+                self._random.seed(self.seed)
 
     def _complete(self, outcome: Completed) -> None:
         command = self.pending.pop(outcome.step, None)
         if command is None:
             return  # it ended after the workflow gave up on it
-        if command.decode is not None:
-            self.results.append((command.decode, outcome.value))
-            command.set_result(command.decode(outcome.value))
+        decode = command.decode
+        if command.due is not None and command.kind in _TIMEOUTS and outcome.value == NULL:
+            self._blamer().timed_out(outcome.step, self.turn)
+        if decode is None:
+            command.set_result(None)
+            if command.detail is not None:
+                self.loop.ready.append(command.detail)
             return
-        command.set_result(None)
-        if command.detail is not None:
-            self.loop.ready.append(command.detail)
-        if command.kind is Kind.TIMEOUT:
-            self._blame.timed_out(outcome.step)
-
-    def _fail(self, outcome: Failed) -> None:
-        command = self.pending.pop(outcome.step, None)
-        if command is not None:
-            error = outcome.failure.rebuild()
-            self._blame.failed(outcome.step, error, outcome.failure)
+        try:
+            command.set_result(decode(outcome.value))
+        except InvalidInput as error:  # not the type that the caller asked for
             command.set_exception(error)
-            command.ignore_outcome()
+        else:
+            if command.kind is _ACTIVITY:
+                self.results += decode, outcome.value
 
-    def _cancel(self) -> None:
-        if not self.cancelled:
+    def _interrupt(self, trigger: Trigger) -> None:
+        """The triggers that most runs never see."""
+        if type(trigger) is Failed:
+            if (command := self.pending.pop(trigger.step, None)) is not None:
+                error = trigger.failure.rebuild()
+                self._blamer().failed(trigger.step, self.turn, error, trigger.failure)
+                command.set_exception(error)
+                command.ignore_outcome()
+        elif isinstance(trigger, Message):
+            if self.context is None:
+                self.early_messages.append(trigger)
+            else:
+                self.loop.call_soon(self.context.receive, trigger, context=Context())
+        elif type(trigger) is CancelRequested and not self.cancelled and self.main is not None:
             self.cancelled = True
-            self._blame.stopped()
-            assert self.main is not None
+            self._blamer().stopped(self.turn)
             self.main.cancel()
 
-    async def _run(self, started: Started) -> bytes:
-        if started.timeout is None:
-            return await self._body(self)
+    async def _limited(self, timeout: float) -> bytes:
         try:
-            async with asyncio.timeout(started.timeout) as limit:
+            async with asyncio.timeout(timeout) as limit:
                 return await self._body(self)
         except TimeoutError:
             if not limit.expired():
                 raise
-            after = describe_duration(started.timeout)
+            after = describe_duration(timeout)
             raise TimeoutError(f"workflow {self.name!r} timed out after {after}") from None
 
     def _wind_down(self, main: Task) -> None:
         """End what the workflow left behind, as `asyncio.run` does. Clean-up may run steps."""
         loop = self.loop
+        error = asyncio.CancelledError() if main.cancelled() else main.exception()
         if not self._winding_down:
             self._winding_down = True
-            self._blame.stopped()
+            if error is not None:
+                self._blamer().stopped(self.turn)
             for task in loop.live_tasks():
                 task.cancel()
-        while loop.ready or (not loop.live_tasks() and loop.close_generators()):
-            loop.drain()
-            if loop.interrupted:
-                raise Interrupted
-        if loop.live_tasks():
+        while loop.ready or (loop.generators and not loop.live_tasks() and loop.close_generators()):
+            self._drain()
+        if loop.tasks and loop.live_tasks():
             return
-        error = asyncio.CancelledError() if main.cancelled() else main.exception()
-        succeeded = error is None and not self.cancelled
-        if self.pending or self._asked:
-            unfinished = False
-            for command in [*self.pending.values(), *self._asked]:
-                # A step that was called and never awaited is still work that was asked for.
-                if succeeded and not command.awaited and command.kind not in TIMERS:
-                    unfinished = unfinished or not command.done()
-                else:
-                    command.cancel()
-            if unfinished:
-                return
-        if succeeded:
-            self.ended = Ended(self.now, Status.SUCCESS, Raw(main.result()))
-        else:
+        succeeded = not self.cancelled and (error is None or type(error) is ContinueAsNew)
+        if (self.pending or self.asked) and self._has_work_left(succeeded):
+            return
+        if not succeeded:
             self.error = error
             self.ended = self._unsuccessful_end(error)
+        elif error is None:
+            self.ended = Ended(self.now, SUCCESS, Raw(main.result()))
+        else:
+            self.ended = Ended(self.now, Status.PENDING, Raw(error.args[0]))
+
+    def _has_work_left(self, succeeded: bool) -> bool:
+        """A step that was called and never awaited is still work that was asked for."""
+        left = False
+        for command in [*self.pending.values(), *self.asked]:
+            if succeeded and command.kind in _WORK and not (command.awaited or command.detached):
+                left = left or not command.done()
+            elif not command.detached:
+                command.cancel()
+        return left
 
     def _unsuccessful_end(self, error: BaseException | None) -> Ended:
-        cut, redo = self._blame.rewind_point(None if self.cancelled else error)
-        failure = self._blame.failure_of(error) if isinstance(error, Exception) else None
+        blame = self._blamer()
+        cut, redo = blame.rewind_point(None if self.cancelled else error)
+        failure = blame.failure_of(error) if isinstance(error, Exception) else None
         if self.cancelled:
-            return Ended(self.now, Status.CANCELLED, NULL, failure, cut, redo)
+            return Ended(self.now, CANCELLED, NULL, failure, cut, redo)
         assert error is not None
         return Ended(self.now, Status.FAILED, NULL, failure or Failure.of(error), cut, redo)
 
 
-def _step(call: Called) -> int:
-    return call.step
+_ACTIVITY = Kind.ACTIVITY
+_WORK = frozenset({Kind.ACTIVITY, Kind.CHILD})
+# The digest of these is their duration in microseconds, if they have one.
+_TIMEOUTS = frozenset({Kind.TIMEOUT, Kind.APPROVAL})
+_TIMED = _TIMEOUTS | {Kind.SLEEP}

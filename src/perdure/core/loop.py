@@ -3,10 +3,11 @@
 import asyncio
 import sys
 from asyncio import events, futures
-from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextvars import Context, copy_context
 from typing import Any, NoReturn, Protocol
+
+from msgspec import Struct
 
 from perdure.model.errors import PerdureError
 
@@ -44,6 +45,9 @@ class Future(asyncio.Future[Any]):
     def __hash__(self) -> int:
         return self.number
 
+    def has_callbacks(self) -> bool:
+        return bool(self._callbacks)
+
     def ignore_outcome(self) -> None:
         self._log_traceback = False
 
@@ -56,16 +60,14 @@ class Task(asyncio.Task[Any]):
         return self.number
 
 
-class Callback:
+class Callback(Struct, eq=False):
     """The part of `asyncio.Handle` and `asyncio.TimerHandle` that callers use."""
 
-    __slots__ = ("_when", "args", "context", "function", "timer")
-
-    def __init__(self, function: Any, args: tuple[Any, ...], context: Context | None) -> None:
-        self.function = function
-        self.args = args
-        self.context = copy_context() if context is None else context
-        self.timer: Timer | None = None
+    function: Any
+    args: tuple[Any, ...]
+    context: Context
+    timer: Timer | None = None
+    at: float = 0
 
     def cancel(self) -> None:
         self.function = None
@@ -76,9 +78,7 @@ class Callback:
         return self.function is None
 
     def when(self) -> float:
-        return self._when
-
-    _when: float
+        return self.at
 
 
 async def _wait_for(future: asyncio.Future[Any]) -> Any:
@@ -92,82 +92,82 @@ def _refuse(what: str) -> Any:
     return refuse
 
 
+def _hold_generator(generator: AsyncGenerator[Any, Any]) -> None:
+    loop: Any = running_loop()
+    loop.generators.append(generator)
+    loop.prune()
+
+
 class WorkflowLoop(asyncio.AbstractEventLoop):
     """Runs callbacks first in, first out, and only when drained. Its owner supplies time."""
 
     def __init__(self, owner: Owner) -> None:
         self.owner: Any = owner
-        self.ready: deque[Callback] = deque()
+        self.ready: list[Callback] = []
         self.numbers = 0
         self.closed = False
         self.interrupted = False
         # Held strongly, so that the garbage collector never runs a `finally` at a time of its own.
-        self._tasks: list[Task] = []
-        self._generators: list[AsyncGenerator[Any, Any]] = []
+        self.tasks: list[Task] = []
+        self.generators: list[AsyncGenerator[Any, Any]] = []
         self._prune_at = 64
 
     def drain(self) -> None:
         """Run until nothing is ready. Call it from a plain callback, not from a host task."""
         host, hooks = running_loop(), sys.get_asyncgen_hooks()
-        ready = self.ready
         try:
-            sys.set_asyncgen_hooks(self._hold_generator, None)
+            sys.set_asyncgen_hooks(_hold_generator, None)
             _set_running_loop(self)
-            while ready and not self.interrupted:
-                callback = ready.popleft()
-                if callback.function is not None:
-                    try:
-                        callback.context.run(callback.function, *callback.args)
-                    except SystemExit:
-                        pass  # its task already has it as its outcome
-                    except Exception as error:
-                        self.owner.report({"message": "a callback failed", "exception": error})
+            while (ready := self.ready) and not self.interrupted:
+                self.ready = []
+                for callback in ready:
+                    if callback.function is not None:
+                        try:
+                            callback.context.run(callback.function, *callback.args)
+                        except SystemExit:
+                            pass  # its task already has it as its outcome
+                        except Exception as error:
+                            self.owner.report({"message": "a callback failed", "exception": error})
         finally:
             _set_running_loop(host)
             sys.set_asyncgen_hooks(*hooks)
 
     def live_tasks(self) -> list[Task]:
-        self._tasks = [task for task in self._tasks if not task.done()]
-        return self._tasks
+        self.tasks = [task for task in self.tasks if not task.done()]
+        return self.tasks
 
     def close_generators(self) -> bool:
         """Start closing the async generators left open, as `asyncio.run` does at its end."""
-        if not self._generators:
-            return False
-        generators, self._generators = self._generators, []
+        generators, self.generators = self.generators, []
         for generator in generators:
             self.create_task(generator.aclose(), context=Context())
         return True
 
-    def _hold_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
-        self._generators.append(generator)
-        self._prune()
-
-    def _prune(self) -> None:
-        if len(self._tasks) + len(self._generators) > self._prune_at:
-            self._generators = [g for g in self._generators if getattr(g, "ag_frame", None)]
-            self._prune_at = 2 * (len(self.live_tasks()) + len(self._generators)) + 64
+    def prune(self) -> None:
+        if len(self.tasks) + len(self.generators) > self._prune_at:
+            self.generators = [g for g in self.generators if getattr(g, "ag_frame", None)]
+            self._prune_at = 2 * (len(self.live_tasks()) + len(self.generators)) + 64
 
     def close(self) -> None:
         """Unwind whatever is still waiting, under this loop and without running anything else."""
         self.closed, self.interrupted = True, False
-        self.ready.clear()
-        if self.live_tasks() or self._generators:
+        self.ready = []
+        if (self.tasks and self.live_tasks()) or self.generators:
             self.ready.append(Callback(self._unload, (), Context()))
             self.drain()
-        self._tasks = []
+        self.tasks = []
 
     def _unload(self) -> None:
-        for task in self._tasks:  # grows if clean-up code starts tasks
+        for task in self.tasks:  # grows if clean-up code starts tasks
             self._unwind(task.get_coro())
-        for generator in self._generators:
+        for generator in self.generators:
             closing = generator.athrow(Unloaded())
             try:
                 closing.send(None)
             except BaseException:
                 continue
             self._unwind(closing)
-        self._generators = []
+        self.generators = []
 
     @staticmethod
     def _unwind(coroutine: Any) -> None:
@@ -181,7 +181,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
     ) -> Callback:
-        handle = Callback(callback, args, context)
+        handle = Callback(callback, args, copy_context() if context is None else context)
         if not self.closed:
             self.ready.append(handle)
         return handle
@@ -190,11 +190,11 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self, delay: float, callback: Any, *args: Any, context: Context | None = None
     ) -> Callback:
         if delay > 0:
-            handle = Callback(callback, args, context)
+            handle = Callback(callback, args, copy_context() if context is None else context)
             handle.timer = self.owner.start_timer(delay, callback is _wakes_a_sleeper, handle)
         else:
             handle = self.call_soon(callback, *args, context=context)
-        handle._when = self.time() + delay
+        handle.at = self.time() + delay
         return handle
 
     def call_at(  # type: ignore[override]
@@ -219,8 +219,9 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         Task.__init__(task, coro if step is None else _wait_for(step), loop=self, **options)
         if step is not None:
             task.add_done_callback(lambda _: step.cancel())
-        self._tasks.append(task)
-        self._prune()
+        self.tasks.append(task)
+        if len(self.tasks) > self._prune_at:
+            self.prune()
         return task
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:

@@ -5,12 +5,15 @@ and each other recorded outcome is delivered again as soon as the code asks for 
 code no longer reaches depended on a withheld outcome, and only that is superseded.
 """
 
+from collections.abc import Callable
 from heapq import heappop, heappush
+from typing import NamedTuple
 
-from perdure.core.execution import TIMERS, Execution
-from perdure.core.replay import go_live, offer_calls, replay_entries
+from perdure.core.execution import Execution
+from perdure.core.replay import go_live, replay_entries
 from perdure.model.history import History
 from perdure.model.journal import (
+    TIMERS,
     Abandoned,
     Called,
     CancelRequested,
@@ -18,45 +21,55 @@ from perdure.model.journal import (
     Ended,
     Entry,
     Failed,
+    Patched,
     Resumed,
     Rewound,
     Trigger,
+    Undoing,
 )
 
 
-def rewind(execution: Execution, history: History, now: int) -> None:
-    """Leaves the execution live, with the rewind in its new entries."""
-    rewound, redo = _plan(history, now)
-    tail = history.entries[rewound.to :]
-    succeeded = {entry.step for entry in tail if type(entry) is Completed}
-    history.add(rewound)
-    execution.last_step = history.last_step
-    extra = replay_entries(execution, history.entries)
-    execution.entries.append(rewound)
-    # A step that had succeeded and is done again gets a new id, and so a new idempotency key.
-    again = [e for e in tail if type(e) is Called and not (e.step in redo and e.step in succeeded)]
-    offered = {call.step for call in again}
-    older = [
-        c for c in history.unsettled.values() if c.kind not in TIMERS and c.step not in offered
-    ]
-    offer_calls(execution, [*again, *older])
-    execution.record_calls(extra)
-    _deliver_again(execution, tail, redo)
-    execution.deliver(Resumed(now))
-    for entry in execution.entries[1:]:
+class _Plan(NamedTuple):
+    to: int
+    redo: frozenset[int]
+    reseed_after: int | None = None
+
+
+def rewind(fresh: Callable[[], Execution], history: History, now: int) -> Execution:
+    """Returns a live execution, with the rewind in its new entries, and updates the history."""
+    plan = _plan(history)
+    while True:
+        execution = fresh()
+        _carry_out(execution, history, plan, now)
+        # Where the code no longer comes to undo a saga, it would count on steps that were undone.
+        lost = _sagas(history.entries[plan.to :]) - _sagas(execution.entries) - plan.redo
+        if not lost:
+            break
+        begun = [
+            at for at, e in enumerate(history.entries) if type(e) is Completed and e.step in lost
+        ]
+        plan = _Plan(min([plan.to, *begun]), plan.redo | lost)
+    for entry in execution.entries:
         history.add(entry)
     go_live(execution, history)
+    return execution
 
 
-def _plan(history: History, now: int) -> tuple[Rewound, set[int]]:
-    entries = history.entries
-    to, redo = len(entries), set[int]()
+def _sagas(entries: list[Entry]) -> set[int]:
+    return {entry.step for entry in entries if type(entry) is Undoing}
+
+
+def _plan(history: History) -> _Plan:
+    entries, resume = history.entries, history.resume
+    to, redo = len(entries), frozenset[int]()
     if history.ended is not None:
         # The first end knows what failed. A later one is a cancel of the run as it lay.
         ended = next(entry for entry in entries if type(entry) is Ended)
         stops = (at for at, e in enumerate(entries) if isinstance(e, CancelRequested | Ended))
-        to, redo = next(stops) if ended.cut is None else ended.cut, set(ended.redo)
-    from_step = history.resume.from_step if history.resume else None
+        to, redo = next(stops) if ended.cut is None else ended.cut, frozenset(ended.redo)
+    if resume is not None and resume.new_input:
+        to = 1
+    from_step = resume.from_step if resume else None
     turn = calls = 0
     for position, entry in enumerate(entries if from_step else ()):
         if isinstance(entry, Trigger):
@@ -65,12 +78,34 @@ def _plan(history: History, now: int) -> tuple[Rewound, set[int]]:
             calls += 1
         elif type(entry) is Called:
             succeeded = any(type(e) is Completed and e.step == from_step for e in entries)
-            reseed_after = calls if succeeded and turn <= to else None
-            return Rewound(now, min(to, turn), reseed_after), redo | {entry.step}
-    return Rewound(now, to), redo
+            return _Plan(
+                min(to, turn), redo | {entry.step}, calls if succeeded and turn <= to else None
+            )
+    return _Plan(to, redo)
 
 
-def _deliver_again(execution: Execution, tail: list[Entry], redo: set[int]) -> None:
+def _carry_out(execution: Execution, history: History, plan: _Plan, now: int) -> None:
+    kept, tail = history.entries[: plan.to], history.entries[plan.to :]
+    execution.wall, execution.last_step = now, history.last_step
+    extra = replay_entries(execution, kept)
+    marks, execution.entries = execution.entries, []
+    execution.position = len(kept)
+    for entry in Rewound(now, plan.to, plan.reseed_after), *marks:
+        execution.deliver(entry)
+    # A step that had succeeded and is done again gets a new id, and so a new idempotency key.
+    redone = {entry.step for entry in tail if type(entry) is Completed} & plan.redo
+    again = [entry for entry in tail if type(entry) is Called and entry.step not in redone]
+    recall = execution.past()
+    recall.offer([*again, *(c for c in history.unsettled.values() if c.kind not in TIMERS)])
+    recall.patches.update(entry.change for entry in tail if type(entry) is Patched)
+    execution.copying = True
+    execution.record_calls(extra)
+    _deliver_again(execution, tail, plan.redo)
+    execution.copying = False
+    execution.deliver(Resumed(now))
+
+
+def _deliver_again(execution: Execution, tail: list[Entry], redo: frozenset[int]) -> None:
     """In their recorded order, as far as the code asks for them."""
     outcomes: dict[int, int] = {}
     ready: list[int] = []
@@ -87,7 +122,7 @@ def _deliver_again(execution: Execution, tail: list[Entry], redo: set[int]) -> N
                 ready.append(position)
         elif isinstance(entry, Trigger) and type(entry) is not CancelRequested:
             ready.append(position)
-    asked = list(execution.pending.values())
+    asked, recall = list(execution.pending.values()), execution.past()
     # Also once the workflow has ended again: what is not copied is lost to the next rewind.
     while True:
         for command in asked:
@@ -95,5 +130,7 @@ def _deliver_again(execution: Execution, tail: list[Entry], redo: set[int]) -> N
                 heappush(ready, outcomes.pop(command.step))
         if not ready:
             return
+        # Code that may yet be handed its old outcomes must take its old way.
+        recall.calls_ahead = float("inf") if outcomes else 0
         asked = execution.issued = []
         execution.deliver(tail[heappop(ready)])

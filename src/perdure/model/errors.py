@@ -56,6 +56,17 @@ class ActivityAborted(PerdureError):
     """An activity raised something that cannot travel as a failure, such as `SystemExit`."""
 
 
+class OutcomeUnknown(PerdureError):
+    """An `at_most_once` activity was cut off, and may or may not have had its effect.
+
+    `idempotency_key` is the one that the attempt had, for asking the other side. Never retried.
+    """
+
+    def __init__(self, message: str, idempotency_key: str = "") -> None:
+        super().__init__(message)
+        self.idempotency_key = idempotency_key
+
+
 class BusinessError(Exception):
     """An expected outcome, such as a declined card. Never retried."""
 

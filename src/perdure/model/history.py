@@ -3,20 +3,26 @@
 from collections.abc import Iterable
 
 from perdure.model import codec
+from perdure.model.errors import OutcomeUnknown
 from perdure.model.journal import (
     EMPTY,
+    Begun,
     Called,
     Completed,
     Created,
     Ended,
     Entry,
     Failed,
+    Indexed,
     Resumed,
     ResumeRequested,
     Retrying,
     Rewound,
+    Streaming,
 )
 from perdure.model.masking import Metadata
+
+_UNKNOWN = OutcomeUnknown.__name__
 
 
 def load_metadata(created: Created) -> Metadata:
@@ -40,6 +46,10 @@ class History:
         self.resume: ResumeRequested | None = None
         # Superseded calls that never succeeded. Made again, they keep their idempotency keys.
         self.unsettled: dict[int, Called] = {}
+        # At-most-once steps that may have had their effect, and whether the workflow was told so.
+        self.begun: dict[int, bool] = {}
+        self.streamed: set[int] = set()
+        self.searchable: dict[str, str | None] = {}
         for entry in journal:
             self.add(entry)
 
@@ -47,20 +57,38 @@ class History:
         if type(entry) is Called:
             self.last_step = max(self.last_step, entry.step)
             self.unsettled.pop(entry.step, None)
-        elif type(entry) is Completed:
-            pass
-        elif (type(entry) is Retrying or type(entry) is Failed) and not self.copying:
-            self.failed_attempts[entry.step] = self.failed_attempts.get(entry.step, 0) + 1
-        elif type(entry) is Ended:
-            self.ended, self.resume = entry, None
-            self.retries += entry.retry_at is not None
-        elif type(entry) is ResumeRequested:
-            self.resume, self.retries = entry, 0
-        elif type(entry) is Rewound:
-            self._supersede(entry.to)
-        elif type(entry) is Resumed:
-            self.resume, self.copying = None, False
+        elif type(entry) is not Completed:
+            self._add_rare(entry)
+        elif self.begun:
+            self.begun.pop(entry.step, None)
         self.entries.append(entry)
+
+    def _add_rare(self, entry: Entry) -> None:
+        match entry:
+            case Created():
+                self.last_step = entry.last_step
+                self.searchable |= entry.searchable or {}
+            case Retrying() | Failed() if not self.copying:
+                self.failed_attempts[entry.step] = self.failed_attempts.get(entry.step, 0) + 1
+                if self.begun.pop(entry.step, None) is not None and entry.failure.type == _UNKNOWN:
+                    self.begun[entry.step] = True
+            case Ended():
+                self.ended, self.resume = entry, None
+                self.retries += entry.retry_at is not None
+            case ResumeRequested():
+                self.resume, self.retries = entry, 0
+                # To resume a run that was told of an unknown outcome is to choose another try.
+                self.begun = {step: told for step, told in self.begun.items() if not told}
+            case Rewound():
+                self._supersede(entry.to)
+            case Resumed():
+                self.resume, self.copying = None, False
+            case Begun():
+                self.begun[entry.step] = False
+            case Streaming():
+                self.streamed.add(entry.step)
+            case Indexed():
+                self.searchable |= entry.values
 
     def _supersede(self, to: int) -> None:
         for entry in self.entries[to:]:

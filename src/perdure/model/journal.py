@@ -4,7 +4,7 @@ An entry is stored as one line of JSON: its tag, then its fields in order. Tags 
 the storage format, so a new field goes last and has a default.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import StrEnum
 from typing import Any, TypeAlias
 
@@ -25,6 +25,13 @@ class Kind(StrEnum):
     CHILD = "child"
     SLEEP = "sleep"
     TIMEOUT = "timeout"
+    APPROVAL = "approval"
+    SAGA = "saga"  # its entry, which is an outcome so that a rewind can go back to it
+    REPAIR = "repair"  # suspends the run, and ends when that is resumed
+
+
+# Not steps: they do nothing, and end when they are due.
+TIMERS = frozenset({Kind.SLEEP, Kind.TIMEOUT, Kind.SAGA, Kind.REPAIR})
 
 
 class Entry(Struct, array_like=True, tag_field="entry", gc=False):
@@ -48,6 +55,13 @@ class RemoteCall(Struct, array_like=True):
     by_name: bool
 
 
+class Question(Struct, array_like=True):
+    """Marks a run that only answers a query about another. Its input is the query's arguments."""
+
+    run_id: str
+    name: str
+
+
 class Created(Entry, tag="created"):
     input: Raw
     metadata: Raw
@@ -56,6 +70,12 @@ class Created(Entry, tag="created"):
     origin: str = ""
     parent: Parent | None = None
     call: RemoteCall | None = None
+    # The declared searchable inputs, if the starter knew of them.
+    searchable: dict[str, str] | None = None
+    # After `continue_as_new`, step ids go on from here.
+    last_step: int = 0
+    forked_from: str | None = None
+    question: Question | None = None
 
 
 class Trigger(Entry):
@@ -79,6 +99,19 @@ class Failed(Trigger, tag="failed"):
 
 class CancelRequested(Trigger, tag="cancel"):
     pass
+
+
+class Message(Trigger):
+    name: str
+    value: Raw
+
+
+class Signalled(Message, tag="signal"):
+    pass
+
+
+class UpdateRequested(Message, tag="update"):
+    id: str
 
 
 class Called(Entry, tag="called"):
@@ -114,8 +147,50 @@ class Abandoned(Entry, tag="abandoned"):
     step: int
 
 
+class Begun(Entry, tag="begun"):
+    """An attempt that must not be repeated is about to start."""
+
+    step: int
+
+
+class Streaming(Entry, tag="streaming"):
+    """A step has emitted output, which readers must drop if it runs again."""
+
+    step: int
+
+
+class Answered(Entry, tag="answered"):
+    id: str
+    value: Raw = NULL
+    failure: Failure | None = None
+
+
+class Rejected(Entry, tag="rejected"):
+    """A signal or decision that the workflow could not take."""
+
+    name: str
+    reason: str
+
+
+class Patched(Entry, tag="patched"):
+    change: str
+
+
+class Indexed(Entry, tag="indexed"):
+    values: dict[str, str | None]
+
+
+class Undoing(Entry, tag="undoing"):
+    """The saga that began with this step is being undone."""
+
+    step: int
+
+
 class Ended(Entry, tag="ended"):
-    """The end of the run or, with `retry_at`, of one attempt at it."""
+    """The end of the run or, with `retry_at`, of one attempt at it.
+
+    With the status PENDING it is the end of a generation, and `value` is the next one's input.
+    """
 
     status: Status
     value: Raw = NULL
@@ -140,6 +215,8 @@ class Recovered(Entry, tag="recovered"):
 
 class ResumeRequested(Entry, tag="resume"):
     from_step: int | None = None
+    # A fork with other input: no recorded call has to be made again.
+    new_input: bool = False
 
 
 class Rewound(Entry, tag="rewound"):
@@ -160,6 +237,15 @@ AnyEntry: TypeAlias = (
     | Completed
     | Failed
     | CancelRequested
+    | Signalled
+    | UpdateRequested
+    | Begun
+    | Streaming
+    | Answered
+    | Rejected
+    | Patched
+    | Indexed
+    | Undoing
     | Called
     | Retrying
     | Delegated
@@ -176,12 +262,8 @@ _encoder = msgspec.json.Encoder()
 _decoder: msgspec.json.Decoder[Entry] = msgspec.json.Decoder(AnyEntry)
 
 
-def encode_entries(entries: Iterable[Entry]) -> bytes:
-    return _encoder.encode_lines(entries)
-
-
-def decode_entries(data: bytes) -> list[Entry]:
-    return _decoder.decode_lines(data)
+encode_entries: Callable[[Iterable[Entry]], bytes] = _encoder.encode_lines
+decode_entries: Callable[[bytes], list[Entry]] = _decoder.decode_lines
 
 
 def last_entry(data: bytes) -> Entry:

@@ -3,6 +3,7 @@
 from perdure.model.errors import InvalidInput
 
 MAX_PAYLOAD_BYTES = 16 * 1024 * 1024
+MAX_CHUNK_BYTES = 1024 * 1024
 MAX_NESTING = 100
 MAX_CALLS = 250_000
 MAX_NAME_LENGTH = 200
@@ -16,3 +17,9 @@ def check_name(what: str, name: object) -> str:
     raise InvalidInput(
         f"{what} must be 1 to {MAX_NAME_LENGTH} printable characters, not {name!r:.60}"
     )
+
+
+def check_page(limit: int) -> int:
+    if type(limit) is not int or not 1 <= limit <= MAX_PAGE:
+        raise InvalidInput(f"limit must be from 1 to {MAX_PAGE:,}, not {limit!r}")
+    return limit

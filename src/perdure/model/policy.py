@@ -8,11 +8,12 @@ from perdure.model.errors import (
     InvalidArguments,
     InvalidInput,
     JournalTooLong,
+    OutcomeUnknown,
     UnstorableValue,
 )
 from perdure.model.times import Duration, to_seconds
 
-_NEVER_RETRIED = (BusinessError, InvalidArguments, UnstorableValue, JournalTooLong)
+_NEVER_RETRIED = (BusinessError, OutcomeUnknown, InvalidArguments, UnstorableValue, JournalTooLong)
 _jitter = random.SystemRandom()
 
 

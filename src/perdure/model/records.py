@@ -8,6 +8,8 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
+from perdure.model import codec
+from perdure.model.limits import MAX_NAME_LENGTH
 from perdure.model.status import Status
 
 PART_BYTES = 1024 * 1024
@@ -68,16 +70,52 @@ class NewRun(Struct, gc=False):
     parent: str | None = None
     parent_step: int = 0
     tie: Tie = Tie.NONE
+    listed: bool = True
+    searchable: dict[str, str] | None = None
+
+
+class Chunk(Struct, array_like=True):
+    """One emitted value or, without one, notice that a step's earlier chunks are void."""
+
+    at: int
+    step: int  # 0 for the workflow's own
+    value: bytes | None
+
+
+class Gate(Struct):
+    """An approval that waits for its decision."""
+
+    run_id: str
+    step: int
+    workflow: str
+    name: str
+    message: str | None
+    assignee: str | None
+    form: dict[str, Any] | None
+    opened_at: int
+    due_at: int | None
 
 
 class Effects(Struct):
-    """What a turn does to other runs, in the same transaction."""
+    """What a turn changes besides its run's row and journal, in the same transaction."""
 
     children: list["Turn"] = []
     cancels: list[str] = []
     parent: str | None = None
     # Journal lines for the parent's inbox.
     reports: list[bytes] = []
+    # Journal lines for other runs' inboxes, by run id.
+    signals: list[tuple[str, bytes]] = []
+    # For its own stream or, if it is a step of another run, for its parent's.
+    chunks: list["Chunk"] = []
+    streams_to_parent: bool = False
+    searchable: dict[str, str | None] = {}
+    opened: list["Gate"] = []
+    closed: list[int] = []
+    # Those of the closed gates that timed out, which they may not if they have been decided.
+    expired: list[int] = []
+    # The journal of the next generation.
+    restart: bytes = b""
 
 
 class Turn(Struct, tag="turn", gc=False):
@@ -107,15 +145,34 @@ class Resume(Struct, tag="resume"):
     from_step: int | None = None
 
 
-Write: TypeAlias = Turn | Cancel | Resume
+class Send(Struct, tag="send"):
+    """A journal line for a run's inbox. Repeats with the same id have no effect."""
+
+    run_id: str
+    id: str
+    fresh: bool
+    body: bytes
+    # With these, it decides that open gate, or first starts the run if there is none.
+    gate: int | None = None
+    start: Turn | None = None
+
+
+class Forget(Struct, tag="forget"):
+    """Deletes a run that only answered a query."""
+
+    run_id: str
+
+
+Write: TypeAlias = Turn | Cancel | Resume | Send | Forget
 
 
 class Outcome(IntEnum):
     DONE = 0
     LOST = 1  # the writer no longer holds the run
     EXISTS = 2  # another start took the id
-    CANCEL_FIRST = 3  # a cancel was acknowledged, so the run may not end any other way
+    MAIL_FIRST = 3  # the turn would overrule a cancel or decision that was acknowledged
     NOT_FOUND = 4
+    REPEATED = 6
     REFUSED = 5  # not in the run's present status
 
 
@@ -192,6 +249,13 @@ class Progress(Struct):
     missing: list[str]
 
 
+class StreamPage(Struct):
+    chunks: list[Chunk]
+    # The number of the run's latest chunk, and whether the run had stopped by then.
+    end: int
+    stopped: bool
+
+
 class DefinitionInfo(Struct):
     """A workflow or activity as a worker registered it."""
 
@@ -201,6 +265,7 @@ class DefinitionInfo(Struct):
     queue: str
     description: str
     input_schema: dict[str, Any]
+    searchable: list[str] = []
 
 
 class Offer(Struct):
@@ -251,11 +316,15 @@ class RunRecord(Struct):
     parent: str | None
     # The run at the top of its family, which may be itself.
     root: str
+    mail_sent: int
+    mail_taken: int
 
 
 class RunFilter(Struct, kw_only=True):
     status: Status | None = None
     name: str | None = None
+    search: dict[str, str] = {}
+    parent: str | None = None
     limit: int = 100
     before: str | None = None
 
@@ -272,3 +341,13 @@ def split(body: bytes) -> list[bytes]:
     if len(body) <= PART_BYTES:
         return [body] if body else []
     return [body[start : start + PART_BYTES] for start in range(0, len(body), PART_BYTES)]
+
+
+def search_text(value: object) -> str:
+    """A searchable value as it is indexed, so that `7` in code finds `7` on a command line."""
+    plain = codec.to_json(value)
+    text = plain if isinstance(plain, str) else codec.canonical(plain, untagged=True).decode()
+    if len(text) <= MAX_NAME_LENGTH and text.isprintable():
+        return text
+    start = "".join(filter(str.isprintable, text[:100]))
+    return f"{start}... {codec.digest(codec.dump(text))}"

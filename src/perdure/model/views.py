@@ -13,6 +13,7 @@ class RunInfo(Struct, kw_only=True):
 
     run_id: str
     workflow_name: str
+    version: str | None
     status: Status
     queue: str
     parent_run_id: str | None
@@ -47,6 +48,8 @@ class RunStatus(RunInfo, kw_only=True):
 
     input_data: dict[str, Any] = {}
     metadata: dict[str, str] = {}
+    searchable: dict[str, str] = {}
+    forked_from: str | None = None
     result: Any = None
     traceback: str | None = None
     retry_count: int = 0
@@ -70,3 +73,41 @@ class WorkerInfo(Struct, kw_only=True):
     queues: list[str] | None
     workflows: list[str]
     activities: list[str]
+
+
+class Decision(Struct, kw_only=True):
+    """The answer to an approval. It is true only when approved."""
+
+    approved: bool
+    timed_out: bool = False
+    by: str | None = None
+    comment: str | None = None
+    data: Any = None
+
+    def __bool__(self) -> bool:
+        return self.approved
+
+
+class Approval(Struct, kw_only=True):
+    """An approval that is open. `form` is the JSON Schema of the data that it asks for."""
+
+    run_id: str
+    step_id: int
+    workflow_name: str
+    name: str
+    message: str | None
+    assignee: str | None
+    form: dict[str, Any] | None
+    requested_at: datetime
+    expires_at: datetime | None
+
+
+class StreamItem(Struct):
+    """An emitted value. `step_id` is None for the workflow's own."""
+
+    cursor: int
+    timestamp: datetime
+    step_id: int | None
+    value: Any
+    # No value, but notice that the step's earlier items came from an attempt that was given up.
+    abandoned: bool = False

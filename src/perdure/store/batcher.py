@@ -66,11 +66,13 @@ class Batcher:
             self._flusher = None
 
     def _take(self, most: int) -> list[tuple[Write, Done]]:
-        batch: list[tuple[Write, Done]] = []
-        size = 0
-        while self._waiting and len(batch) < most and size < MAX_BYTES:
-            batch.append(self._waiting.popleft())
-            size += len(getattr(batch[-1][0], "body", b""))
+        waiting, size = self._waiting, 0
+        batch = [waiting.popleft() for _ in range(min(most, len(waiting)))]
+        for count, (write, _) in enumerate(batch, 1):
+            size += len(getattr(write, "body", b""))
+            if size >= MAX_BYTES:
+                waiting.extendleft(reversed(batch[count:]))
+                return batch[:count]
         return batch
 
     async def _flush(self, batch: list[tuple[Write, Done]]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from perdure.model.records import (
     Claim,
     DefinitionInfo,
+    Gate,
     Lane,
     News,
     Offer,
@@ -14,6 +15,7 @@ from perdure.model.records import (
     Progress,
     RunFilter,
     RunRecord,
+    StreamPage,
     Turn,
     Verdict,
     Wanted,
@@ -34,6 +36,11 @@ class BaseStore(Protocol):
 
     async def commit(self, writes: Sequence[Write]) -> list[Verdict]:
         """One durable transaction, with a verdict for each write."""
+
+    async def read_journal(
+        self, run_id: str, seq: int | None = None
+    ) -> tuple[RunRecord, bytes, int] | None:
+        """The run, its journal from part `seq` or its latest generation on, and where that ends."""
 
     async def peers(self) -> list[Peer]:
         """The registered workers, dead ones included until they are reaped."""
@@ -74,9 +81,6 @@ class WorkerStore(BaseStore, Protocol):
 class ClientStore(BaseStore, Protocol):
     async def get_run(self, run_id: str) -> RunRecord | None: ...
 
-    async def read_journal(self, run_id: str, seq: int = 0) -> tuple[RunRecord, bytes, int] | None:
-        """The run, its journal from part `seq` on, and where that ends."""
-
     async def first_entry(self, run_id: str) -> tuple[Lane, bytes] | None: ...
 
     async def list_runs(self, wanted: RunFilter) -> list[RunRecord]: ...
@@ -88,6 +92,14 @@ class ClientStore(BaseStore, Protocol):
 
     async def start_within(self, connection: Any, start: Turn) -> tuple[Lane, bytes] | None:
         """Store a run in the caller's transaction. If its id is taken, that run's first entry."""
+
+    async def gates(self, run_id: str | None, assignee: str | None, limit: int) -> list[Gate]:
+        """Open approvals, oldest first."""
+
+    async def read_stream(self, run_id: str, after: int) -> StreamPage | None: ...
+
+    async def voided(self, run_id: str, after: int) -> dict[int, int]:
+        """For each step, the last chunk after `after` that voids its earlier ones."""
 
     async def definitions(self, name: str | None = None) -> list[DefinitionInfo]:
         """Oldest registration first."""

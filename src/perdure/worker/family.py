@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 from msgspec import Raw
 
+from perdure.authoring.children import ChildCall
 from perdure.authoring.remote import CallOptions, RemoteActivity, pack_policy
 from perdure.core.command import Command
 from perdure.core.execution import Execution
@@ -36,6 +37,7 @@ from perdure.model.records import (
     first_turn,
     new_token,
 )
+from perdure.model.status import FINISHED
 
 if TYPE_CHECKING:
     from perdure.worker.host import Host
@@ -85,14 +87,22 @@ class Family:
         created, key = self._created, execution.key_of(step)
         parent = Parent(self._run_id, step, created.parent.root if created.parent else self._run_id)
         child = Created(now, Raw(b""), created.metadata, new_token(), parent=parent)
-        lane, tie = self._describe(command, key, child)
-        # The same child every time, so that a retried step finds the one that it started,
-        # unless the code has been mended to ask for another queue, timeout or policy.
-        terms = sha256(msgspec.json.encode([key, lane.queue, child.call])).hexdigest()
-        child_id = f"{created.at:014x}{terms[:16]}"
-        if (earlier := self._delegated.get(step)) and earlier.child != child_id:
+        earlier, tie = self._delegated.get(step), Tie.DETACHED if command.detached else Tie.ATTACHED
+        if type(call := command.detail) is ChildCall:
+            lane, child_id = self._describe_child(call, child), call.run_id
+            if created.forked_from and not is_new:  # that id is the original's child
+                child_id = f"{created.at:014x}{key[:16]}"
+            elif earlier:
+                child_id = earlier.child
+        else:
+            lane = self._describe_step(command, key, child)
+            # The same child every time, so that a retried step finds the one that it started,
+            # unless the code has been mended to ask for another queue, timeout or policy.
+            terms = sha256(msgspec.json.encode([key, lane.queue, child.call])).hexdigest()
+            child_id = f"{created.at:014x}{terms[:16]}"
+        if earlier and earlier.child != child_id:
             self._effects.cancels.append(earlier.child)
-        new = NewRun(lane, now, child.seed, None, is_new)
+        new = NewRun(lane, now, child.seed, None, is_new, searchable=child.searchable)
         new.root, new.parent, new.parent_step, new.tie = parent.root, self._run_id, step, tie
         journal = encode_entries([child])
         if new.fresh and (leased := self._host.lease(child_id, new, child.origin)):
@@ -101,8 +111,16 @@ class Family:
         self._delegated[step] = Delegated(now, step, child_id, tie is Tie.DETACHED)
         execution.deliver(self._delegated[step])
 
-    def _describe(self, command: Command, key: str, child: Created) -> tuple[Lane, Tie]:
-        """Fills in what the child is to do."""
+    def _describe_child(self, call: ChildCall, child: Created) -> Lane:
+        child.input, child.searchable = Raw(call.input), call.searchable
+        known = call.definition or self._host.registry.find("workflow", call.name)
+        queue = call.queue or (known and known.queue) or self._lane.queue
+        if known is None:
+            return Lane("workflow", call.name, "", queue, self._lane.priority)
+        child.origin = known.origin
+        return Lane(known.kind, known.name, known.version, queue, self._lane.priority)
+
+    def _describe_step(self, command: Command, key: str, child: Created) -> Lane:
         callee: CallOptions
         callee, frozen = command.detail
         child.input = Raw(
@@ -114,18 +132,17 @@ class Family:
             key, callee.chosen_timeout, pack_policy(callee.chosen_policy), by_name
         )
         queue = callee.queue or DECLARED_QUEUE
-        return Lane("activity", callee.name, "", queue, self._lane.priority), Tie.ATTACHED
+        return Lane("activity", callee.name, "", queue, self._lane.priority)
 
     def effects(self, entries: list[Entry]) -> Effects | None:
         """What must be stored together with these entries."""
         effects, parent = self._effects, self._created.parent
         for entry in entries:
             if type(entry) is Abandoned and (delegated := self._delegated.get(entry.step)):
-                if not delegated.detached:
-                    effects.cancels.append(delegated.child)
+                effects.cancels.append(delegated.child)
             elif parent is None:
                 continue
-            elif type(entry) is Ended and entry.retry_at is None:
+            elif type(entry) is Ended and entry.retry_at is None and entry.status in FINISHED:
                 effects.reports.append(encode_entries([report(self._run_id, parent.step, entry)]))
             elif type(entry) is Retrying and self._created.call:
                 retrying = Retrying(entry.at, parent.step, entry.failure, entry.due)

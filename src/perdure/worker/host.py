@@ -52,6 +52,7 @@ class Host:
         self.steps = Steps(settings.most_activities, settings.most_threads, self.now, dying)
         self.worker_id = ""
         self.accepting = False
+        self.takes_everything = registry is imported and settings.queues is None
         self.threaded: set[str] = set()  # the names of `def` activities
         self.runs: dict[str, HotRun] = {}
         # Runs that are waiting, which give up their slots when others need them.
@@ -92,6 +93,8 @@ class Host:
         """Whether the step runs here. One that was called by name gets its code."""
         callee, frozen = command.detail
         if type(callee) is Activity:
+            if self.takes_everything:
+                return True
             return self.serves(callee.queue) and (
                 self.registry is imported
                 or self.registry.find("activity", callee.name, "", callee.origin) is not None
@@ -102,8 +105,8 @@ class Host:
         command.detail = found.as_called(callee.chosen_timeout, callee.chosen_policy, True), frozen
         return True
 
-    def definition(self, lane: Lane, created: Created) -> Definition:
-        found = self.registry.find(lane.kind, lane.name, lane.version, created.origin)
+    def definition(self, lane: Lane, origin: str) -> Definition:
+        found = self.registry.find(lane.kind, lane.name, lane.version, origin)
         if found is None:
             raise NeedsRepair(f"this worker no longer has the {lane.kind} {lane.name!r}.")
         return found
@@ -209,7 +212,8 @@ class Host:
 
     def schedule(self, run: HotRun) -> None:
         self._scheduled[run] = None
-        self._pump_soon()
+        if not self._pumping:
+            self._pump_soon()
 
     def check_mail_then_advance(self, run: HotRun) -> None:
         self.awaiting_mail_check.append(run)
@@ -230,16 +234,20 @@ class Host:
                 if time.monotonic() > stop_at:
                     break
             while self._to_unload:
-                with suppress(Interrupted):
-                    try:
-                        self.watchdog.watched = execution = self._to_unload.popleft()
-                        execution.close()
-                    finally:
-                        self.watchdog.leave()
+                self._close_unloaded()
         finally:
             if left := dict.fromkeys(runs):
                 self._scheduled = left | self._scheduled
                 self._pump_soon()
+
+    def _close_unloaded(self) -> None:
+        with suppress(Interrupted):
+            try:
+                while self._to_unload:
+                    self.watchdog.watched = execution = self._to_unload.popleft()
+                    execution.close()
+            finally:
+                self.watchdog.leave()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = self.loop.create_task(work)

@@ -5,25 +5,31 @@ from collections import deque
 from perdure.model.journal import CancelRequested, Entry, decode_entries
 from perdure.model.records import Mail
 
+# Shared by the many runs that never get mail, and so never changed.
+_NO_MESSAGES: deque[tuple[Entry, int]] = deque()
+
 
 class Mailbox:
     """Merges outcomes from this worker with the run's stored mail, by time."""
 
-    __slots__ = ("_cancel", "_messages", "_read", "cancel_at", "outcomes", "taken")
+    __slots__ = ("_cancel", "_messages", "_read", "cancel_at", "has_mail", "outcomes", "taken")
 
     def __init__(self, taken: int) -> None:
         self.outcomes: deque[Entry] = deque()
+        self.has_mail = False
         # How much of the stored mail has been handed out.
         self.taken = taken
         self.cancel_at: int | None = None
         self._read = taken
         self._cancel: Entry | None = None
-        self._messages: deque[tuple[Entry, int]] = deque()
+        self._messages = _NO_MESSAGES
 
     def add(self, mail: Mail) -> bool:
         """Whether any of it is new."""
         if mail.sent <= self._read:
             return False
+        if self._messages is _NO_MESSAGES:
+            self._messages = deque()
         pieces = []
         for seq, body in mail.parts:
             if seq >= self._read:
@@ -75,5 +81,6 @@ class Mailbox:
 
     def _catch_up(self) -> None:
         # A cancel takes a number without a part, so numbers can be left over.
-        if self._cancel is None and not self._messages:
+        self.has_mail = self._cancel is not None or bool(self._messages)
+        if not self.has_mail:
             self.taken = self._read

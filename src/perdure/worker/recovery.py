@@ -1,13 +1,29 @@
 """Decides, from a claimed run's history, how it goes on."""
 
-from perdure.core.command import describe
-from perdure.core.execution import TIMERS, Execution, Interrupted
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from perdure.core.command import Command, describe
+from perdure.core.execution import Execution, Interrupted
 from perdure.core.mismatch import Mismatch
 from perdure.core.replay import replay
 from perdure.core.rewind import rewind
+from perdure.model.errors import OutcomeUnknown
 from perdure.model.exceptions import error_message
+from perdure.model.failure import Failure
 from perdure.model.history import History
-from perdure.model.journal import Abandoned, Called, Completed, Entry, Failed
+from perdure.model.journal import (
+    TIMERS,
+    Abandoned,
+    Called,
+    Completed,
+    Ended,
+    Entry,
+    Failed,
+    encode_entries,
+)
+from perdure.model.records import new_token
 from perdure.worker import watchdog
 
 
@@ -15,18 +31,47 @@ class NeedsRepair(Exception):
     """The run is suspended, with this message."""
 
 
-def restore(execution: Execution, history: History, late: list[Entry], now: int) -> bool:
-    """Replay the run. Returns whether it was also taken back, for a retry or a resume."""
-    execution.wall = now
-    resume = history.resume
-    if history.ended is None and not (resume is not None and resume.from_step):
+def restore(
+    fresh: Callable[[], Execution], history: History, late: list[Entry], now: int
+) -> Execution:
+    """Replay the run, and take it back first if it is being retried or resumed."""
+    if not goes_back(history):
+        execution = fresh()
+        execution.wall = now
         replay(execution, history)
-        return False
+        return execution
     for entry in late:
         history.add(entry)
-    rewind(execution, history, now)
+    execution = rewind(fresh, history, now)
     execution.entries[:0] = late
-    return True
+    return execution
+
+
+def goes_back(history: History) -> bool:
+    resume = history.resume
+    return history.ended is not None or bool(resume and (resume.from_step or resume.new_input))
+
+
+def next_generation(execution: Execution, ended: Ended, now: int) -> bytes:
+    """The journal with which a run continues as new."""
+    old = execution.created
+    created = replace(old, at=now, input=ended.value, seed=new_token(), searchable=None)
+    created.last_step = execution.last_step
+    return encode_entries([created, *execution.context.unread()])
+
+
+def cut_off(execution: Execution, command: Command, now: int) -> Failed:
+    call = execution.created.call
+    key = call.key if call else execution.key_of(command.step)
+    problem = f"activity {command.name!r} was cut off, and may have had its effect"
+    return Failed(now, command.step, Failure.of(OutcomeUnknown(problem, key)))
+
+
+def undo_failed(run_id: str, repair: Command) -> NeedsRepair:
+    return NeedsRepair(
+        f"a saga could not be undone: {repair.preview}. Its other steps are undone. "
+        f"`perdure resume {run_id}` tries those again, and then the failure goes on."
+    )
 
 
 def why_suspended(run_id: str, error: BaseException, busy_line: str) -> str:

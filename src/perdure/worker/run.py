@@ -2,16 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING
 
 from perdure.authoring.definition import Definition
-from perdure.core.command import Command, describe
-from perdure.core.execution import TIMERS, Execution, Interrupted
+from perdure.core.command import Command
+from perdure.core.execution import Execution, Interrupted
 from perdure.model.errors import StoreUnavailable
 from perdure.model.exceptions import readable
 from perdure.model.history import History
 from perdure.model.journal import (
+    TIMERS,
+    Begun,
     Called,
     CancelRequested,
     Completed,
@@ -20,6 +22,7 @@ from perdure.model.journal import (
     Ended,
     Entry,
     Failed,
+    Kind,
     Recovered,
     Started,
     Suspended,
@@ -30,6 +33,7 @@ from perdure.model.records import (
     DONE,
     MAX_STRIKES,
     Claim,
+    Effects,
     Lane,
     Mail,
     NewRun,
@@ -41,10 +45,21 @@ from perdure.model.records import (
 from perdure.model.status import CANCELLED, PENDING, RUNNING, STOPPED, WAITING, Status
 from perdure.model.times import SECOND, describe_time
 from perdure.store.batcher import Done
+from perdure.worker.answering import answer_question
 from perdure.worker.family import Family
 from perdure.worker.mailbox import Mailbox
-from perdure.worker.recovery import quarantine, restore, why_suspended
+from perdure.worker.outbox import Outbox
+from perdure.worker.recovery import (
+    cut_off,
+    goes_back,
+    next_generation,
+    quarantine,
+    restore,
+    undo_failed,
+    why_suspended,
+)
 from perdure.worker.steps import Attempt
+from perdure.worker.waits import waiting_for
 
 if TYPE_CHECKING:
     from perdure.worker.host import Host
@@ -55,33 +70,41 @@ log = logging.getLogger("perdure")
 _GRACE = SECOND
 _GRACE_PER_ENTRY = 200
 _LONGEST_DETAIL = 2000
+_ACTIVITY = Kind.ACTIVITY
 _OUTCOMES = frozenset({Completed, Failed})
 
 
 class HotRun:
     """At most one of its turns is being written; what happens meanwhile waits for the next."""
 
+    # Most runs never change these.
+    must_leave = False
+    _claim: Claim | None = None
+    _family: Family | None = None
+    _outbox: Outbox | None = None
+    _alarm: asyncio.TimerHandle | None = None
+    _retries = _last_old_step = 0
+    # At-most-once steps that an earlier worker began, and those that wait to be recorded as begun.
+    _begun_before: Container[int] = ()
+    _beginning: Sequence[asyncio.Future[None]] = ()
+    _being_begun: Sequence[asyncio.Future[None]] = ()
+
     def __init__(self, host: "Host", run_id: str, lane: Lane, token: int) -> None:
         self.run_id = run_id
         self.lane = lane
         self.token = token
         self.attempts: dict[int, Attempt] = {}
-        self.must_leave = False
         self._host = host
         self._seq = 0
         self._mailbox = Mailbox(0)
-        self._claim: Claim | None = None
         self._new: tuple[NewRun, Done] | None = None
         self._execution: Execution | None = None
         self._definition: Definition | None = None
-        self._family: Family | None = None
-        self._retries = self._last_old_step = 0
         self._turn: Turn | None = None
         self._entries: Sequence[Entry] = ()
-        self._to_start: Sequence[Command] = ()
+        self._to_start: dict[int, Command] = {}
         self._stored_detail: str | None = None
         self._active_at = 0
-        self._alarm: asyncio.TimerHandle | None = None
         self._gone = False
 
     # Ways in
@@ -104,10 +127,27 @@ class HotRun:
         if self._mailbox.add(mail):
             self._host.schedule(self)
 
-    def _attempt_ended(self, attempt: Attempt, outcome: Entry) -> None:
+    def attempt_ended(self, attempt: Attempt, outcome: Entry) -> None:
         del self.attempts[attempt.command.step]
         self._mailbox.outcomes.append(outcome)
         self._host.schedule(self)
+
+    def attempt_emitted(self, attempt: Attempt, value: bytes) -> None:
+        if self.attempts.get(attempt.command.step) is attempt:
+            self._need_outbox(attempt.execution).emit(attempt.command.step, value, self._host.now())
+            self._host.schedule(self)
+
+    def record_begun(self, attempt: Attempt) -> asyncio.Future[None]:
+        stored: asyncio.Future[None] = self._host.loop.create_future()
+        self._beginning = [*self._beginning, stored]
+        self._mailbox.outcomes.append(Begun(self._host.now(), attempt.command.step))
+        self._host.schedule(self)
+        return stored
+
+    def _need_outbox(self, execution: Execution) -> Outbox:
+        if self._outbox is None:
+            self._outbox = Outbox(execution)
+        return self._outbox
 
     # Running the workflow's code
 
@@ -123,10 +163,10 @@ class HotRun:
                 execution = watchdog.watched = self._execution
                 assert execution is not None
                 self._deliver(execution, now)
+                while execution.issued and self._dispatch(execution, now):
+                    self._deliver(execution, now)
             finally:
                 watchdog.leave()
-            if execution.issued:
-                self._dispatch(execution, now)
             if execution.ended is None:
                 self._go_on(execution, now)
             else:
@@ -136,41 +176,56 @@ class HotRun:
             self._suspend(error, now)
 
     def _open(self, definition: Definition, created: Created) -> Execution:
+        self._close()
         self._definition = definition
         self._execution = Execution(self.run_id, self.lane.name, created, definition.execute)
         return self._execution
 
     def _load(self, claim: Claim, now: int) -> bool:
-        """False if that has settled it, and no code needs to run."""
-        history = History(decode_entries(claim.journal))
-        created, ended, self._family = history.created, history.ended, None
+        """False if that has settled it, or will, and none of the run's own code is to run now."""
+        host, history = self._host, History(decode_entries(claim.journal))
+        created, ended, rewinds = history.created, history.ended, goes_back(history)
+        self._family = self._outbox = None
+        if created.question is not None:
+            self._claim = None
+            host.spawn(answer_question(host, self.lane, created, self._answered))
+            return False
         if created.parent or any(type(entry) is Delegated for entry in history.entries):
-            self._family = Family(self._host, self.run_id, self.lane, created)
-        late: list[Entry] = []
-        if ended is not None:
-            if ended.retry_at is not None and self._mailbox.cancel_at is not None:
-                last = Ended(now, CANCELLED, cut=ended.cut, redo=ended.redo)
-                self._submit([*self._mailbox.take_all(), last], CANCELLED, release=True)
-                return False
-            # Mail that came after the end belongs to what a rewind goes through.
-            late = self._mailbox.take_messages()
-            if ended.retry_at is not None and ended.retry_at > now and history.resume is None:
-                self._wait_for_retry(late, ended.retry_at)
-                return False
+            self._family = Family(host, self.run_id, self.lane, created)
+            self._family.recall(history)
+        is_retry = ended is not None and ended.retry_at is not None and history.resume is None
+        if ended is not None and is_retry and self._mailbox.cancel_at is not None:
+            last = Ended(now, CANCELLED, cut=ended.cut, redo=ended.redo)
+            self._submit([*self._mailbox.take_all(), last], CANCELLED, release=True)
+            return False
+        # Mail that came after the end belongs to what a rewind goes through.
+        late = self._mailbox.take_messages() if rewinds else []
+        if ended is not None and is_retry and (ended.retry_at or 0) > now:
+            self._wait_for_retry(late, ended.retry_at or now)
+            return False
         if claim.strikes >= MAX_STRIKES:
             raise quarantine(self.run_id, history, claim.strikes)
         self._retries, self._last_old_step = history.retries, history.last_step
-        execution = self._open(self._host.definition(self.lane, created), created)
-        self._host.watchdog.watched = execution
+        definition = host.definition(self.lane, created.origin)
         interrupted = claim.interrupted and history.resume is None
-        if self._family is not None:
-            self._family.recall(history)
-        if restore(execution, history, late, now) and self._family is not None:
+
+        def fresh() -> Execution:
+            execution = host.watchdog.watched = self._open(definition, created)
+            return execution
+
+        execution = restore(fresh, history, late, now)
+        self._begun_before = history.begun
+        if rewinds and self._family is not None:
             self._family.rewound(execution, history)
+        if Outbox.is_needed(history):
+            self._need_outbox(execution).recall(history, rewinds, self._last_old_step, now)
         if interrupted:
-            execution.deliver(Recovered(now, self._host.worker_id))
+            execution.deliver(Recovered(now, host.worker_id))
         self._claim = None
         return True
+
+    def _answered(self, ended: Ended) -> None:
+        self._submit([ended], ended.status, release=True)
 
     def _deliver(self, execution: Execution, now: int) -> None:
         mailbox = self._mailbox
@@ -179,45 +234,69 @@ class HotRun:
             retries = self._definition.run_policy.max_retries
             execution.deliver(Started(now, self._definition.run_timeout, retries))
         while execution.ended is None:
-            entry, timer = mailbox.peek(), execution.next_due()
+            entry: Entry | None
+            if execution.due or mailbox.has_mail:
+                entry = self._earliest(execution, now)
+            else:
+                entry = mailbox.outcomes.popleft() if mailbox.outcomes else None
+            if entry is None:
+                return
+            entry.at = now
+            execution.deliver(entry)
+        # Work that got done beside the failure is on record for a retry.
+        while mailbox.outcomes:
+            execution.entries.append(mailbox.outcomes.popleft())
+
+    def _earliest(self, execution: Execution, now: int) -> Entry | None:
+        """Outcomes, mail and timers, in the order in which they happened."""
+        while True:
+            entry, timer = self._mailbox.peek(), execution.next_due()
             # A timer waits until the mail that was sent before its time has been read.
             if timer and (timer.due or 0) <= min(
                 self._host.mail_checked_at, entry.at if entry else now
             ):
-                if timer.kind in TIMERS:
-                    execution.deliver(Completed(now, timer.step))
-                else:
-                    timer.due = None
-                    execution.issued.append(timer)
+                if timer.kind is not _ACTIVITY:
+                    return Completed(now, timer.step)
+                timer.due = None
+                execution.issued.append(timer)
             elif entry is None:
-                return
+                return None
             else:
-                mailbox.remove(entry)
+                self._mailbox.remove(entry)
                 if type(entry) is not CancelRequested or not execution.cancelled:
-                    entry.at = now
-                    execution.deliver(entry)
-        # Work that got done beside the failure is on record for a retry.
-        execution.entries += mailbox.outcomes
+                    return entry
 
-    def _dispatch(self, execution: Execution, now: int) -> None:
-        """Decide where each new step runs. None starts before the commit."""
+    def _dispatch(self, execution: Execution, now: int) -> bool:
+        """Decide where each new step runs, after the commit. True if one has an outcome already."""
         issued, execution.issued = execution.issued, []
-        family, here = self._family, {}
+        family, answered = self._family, False
         for command in issued:
-            if command.kind in TIMERS or command.done():
+            kind, step = command.kind, command.step
+            if command.done():
                 continue
-            if not (family and family.has_delegated(command.step)):
-                if command.due is not None:
+            if kind is _ACTIVITY and not (family and family.has_delegated(step)):
+                if command.due is not None or step in self._to_start:
                     continue  # a retry that is not due yet
-                if self.lane.kind == "activity" or self._host.takes(command):
-                    here[command.step] = command
+                if step in self._begun_before:
+                    self._mailbox.outcomes.append(cut_off(execution, command, now))
+                    answered = True
                     continue
-            if family is None:
-                family = self._family = Family(
-                    self._host, self.run_id, self.lane, execution.created
-                )
-            family.delegate(execution, command, now, is_new=command.step > self._last_old_step)
-        self._to_start = list(here.values())
+                if self.lane.kind == "activity" or self._host.takes(command):
+                    self._to_start[step] = command
+                    if self._outbox is not None:
+                        self._outbox.starts_again(step, now)
+                    continue
+            if kind is Kind.APPROVAL:
+                self._need_outbox(execution).open_gate(command, now)
+            elif kind is Kind.REPAIR and command.due is None:
+                raise undo_failed(self.run_id, command)
+            elif kind not in TIMERS:
+                if family is None:
+                    family = self._family = Family(
+                        self._host, self.run_id, self.lane, execution.created
+                    )
+                family.delegate(execution, command, now, is_new=step > self._last_old_step)
+        return answered
 
     # Deciding what to store
 
@@ -225,7 +304,7 @@ class HotRun:
         host, entries = self._host, execution.entries
         if entries:
             execution.entries, self._active_at = [], now
-        timer = execution.next_due()
+        timer = execution.next_due() if execution.due else None
         alarm = due = timer.due if timer else None
         if self._to_start or any(not a.command.done() for a in self.attempts.values()):
             if host.steps.paused and not any(a in host.steps.tasks for a in self.attempts.values()):
@@ -235,20 +314,19 @@ class HotRun:
             if host.idle:
                 host.idle.pop(self, None)
         else:
-            status, detail = WAITING, _waiting_for(execution, timer)
+            status, (detail, expects_mail) = WAITING, waiting_for(execution, timer)
             self._active_at = self._active_at or now
             leave_at = self._active_at + _GRACE + _GRACE_PER_ENTRY * execution.position
-            only_sleeps = due is not None and all(
-                c.kind in TIMERS or c.due for c in execution.pending.values()
-            )
-            if self.must_leave or now >= leave_at or (only_sleeps and due and due > leave_at):
+            stays = expects_mail or (due is not None and due <= leave_at)
+            if self.must_leave or now >= leave_at or not stays:
                 self._submit(entries, status, release=True, due_at=due, detail=detail)
                 return
             alarm = min(due or leave_at, leave_at)
             host.idle[self] = None
         if alarm is not None or self._alarm is not None:
             self._set_alarm(alarm, now)
-        if entries or self._to_start or self._stored_detail != detail:
+        has_news = self._outbox is not None and self._outbox.has_news
+        if entries or self._to_start or has_news or self._stored_detail != detail:
             self._submit(entries, status, detail=detail)
 
     def _set_alarm(self, at: int | None, now: int) -> None:
@@ -265,6 +343,9 @@ class HotRun:
         ended.at = now
         entries, error = [*execution.entries, ended], execution.error
         detail = None
+        if ended.status is PENDING:
+            self._submit(entries, RUNNING, restart=next_generation(execution, ended, now))
+            return
         if error is not None and ended.failure is not None and ended.status is Status.FAILED:
             assert self._definition is not None
             detail = ended.summary = execution.metadata.scrub(ended.failure.summary)
@@ -290,7 +371,7 @@ class HotRun:
         if execution is not None and self._claim is None:
             kept = execution.entries
         else:
-            kept, self._family, self._mailbox = [], None, Mailbox(0)
+            kept, self._family, self._outbox, self._mailbox = [], None, None, Mailbox(0)
         self._submit([*kept, Suspended(now, reason)], Status.SUSPENDED, release=True, detail=reason)
 
     def _submit(
@@ -301,8 +382,17 @@ class HotRun:
         release: bool = False,
         due_at: int | None = None,
         detail: str | None = None,
+        restart: bytes = b"",
     ) -> None:
         self._entries, self._stored_detail = entries, detail
+        execution = self._execution
+        effects = self._family.effects(entries) if self._family else None
+        if execution and (restart or self._outbox or (execution.outbox and self._claim is None)):
+            effects = effects or Effects()
+            effects.restart = restart
+            self._need_outbox(execution).add_to(effects, entries)
+        if self._beginning:
+            self._being_begun, self._beginning = self._beginning, ()
         turn = self._turn = Turn(
             self.run_id,
             self.token,
@@ -313,9 +403,9 @@ class HotRun:
             due_at,
             detail and readable(detail, _LONGEST_DETAIL),
             self._mailbox.taken,
-            status is WAITING or not _OUTCOMES.isdisjoint(map(type, entries)),
+            status is WAITING or bool(restart) or not _OUTCOMES.isdisjoint(map(type, entries)),
             self._new[0] if self._new else None,
-            self._family.effects(entries) if self._family else None,
+            effects,
         )
         self._host.link.batcher.submit(turn, self._committed)
 
@@ -342,8 +432,8 @@ class HotRun:
         elif stored:
             self._seq, self._turn, self._entries = result.seq, None, ()
             self._act(turn)
-        elif result.outcome is Outcome.CANCEL_FIRST:
-            host.spawn(self._cancel_first())
+        elif result.outcome is Outcome.MAIL_FIRST:
+            host.spawn(self._mail_first())
         else:
             log.warning("run %s has passed to another worker", self.run_id)
             host.let_go(self)
@@ -351,20 +441,35 @@ class HotRun:
     def _act(self, turn: Turn) -> None:
         execution, host = self._execution, self._host
         assert execution is not None
+        if turn.effects is not None and turn.effects.restart:
+            self._close()
+            journal = turn.effects.restart
+            self._claim = Claim(
+                self.run_id, self.lane, self.token, self._seq, 0, False, journal, 0, None
+            )
+            host.schedule(self)
+            return
         if execution.abandoned:
             for command in execution.abandoned:
                 if attempt := self.attempts.pop(command.step, None):
                     attempt.stop()
             execution.abandoned = []
-        for command in self._to_start:
-            attempt = self.attempts[command.step] = Attempt(execution, command, self._attempt_ended)
-            host.steps.start(attempt)
-        self._to_start = ()
+        for step, command in self._to_start.items():
+            if not command.done():
+                attempt = self.attempts[step] = Attempt(execution, command, self)
+                host.steps.start(attempt)
+        self._to_start = {}
+        if self._being_begun:
+            for stored in self._being_begun:
+                if not stored.done():
+                    stored.set_result(None)
+            self._being_begun = ()
         if host.suspects and turn.progress and self in host.suspects:
             del host.suspects[self]
             host.wake()
         # An alarm may have rung while the turn was being written.
-        if self._alarm is not None or self.must_leave or self._mailbox.peek():
+        mailbox = self._mailbox
+        if mailbox.outcomes or mailbox.has_mail or self._alarm or self._outbox or self.must_leave:
             host.schedule(self)
 
     def _not_committed(self, turn: Turn, error: Exception) -> None:
@@ -377,9 +482,10 @@ class HotRun:
             self._close()
             self._suspend(error, self._host.now())
 
-    async def _cancel_first(self) -> None:
-        """Its end was refused. Go back to what is stored, so that the cancel comes first."""
-        outcomes = [e for e in self._entries if isinstance(e, Completed | Failed)]
+    async def _mail_first(self) -> None:
+        """A turn was refused. Go back to what is stored, so that the mail comes first."""
+        happened = [*self._entries, *self._mailbox.outcomes]
+        outcomes = [e for e in happened if isinstance(e, Completed | Failed)]
         self._close()
         try:
             claim = await self._host.link.store.reload(self.run_id, self.token)
@@ -391,7 +497,7 @@ class HotRun:
         self._mailbox = Mailbox(0)
         self.take_over(claim)
         journal = decode_entries(claim.journal)
-        own = {e.step for e in journal if type(e) is Called and e.kind not in TIMERS}
+        own = {e.step for e in journal if type(e) is Called and e.kind is _ACTIVITY}
         own -= {e.step for e in journal if type(e) is Delegated}  # theirs are still in the inbox
         for outcome in outcomes:
             if outcome.step in own:
@@ -417,20 +523,11 @@ class HotRun:
         self._close()
 
     def _close(self) -> None:
-        self._set_alarm(None, 0)
-        if self.attempts:
+        if self._alarm is not None:
+            self._set_alarm(None, 0)
+        if self.attempts or self._to_start:
             self.stop_attempts()
-        self.attempts, self._to_start = {}, ()
+            self.attempts, self._to_start = {}, {}
         execution, self._execution = self._execution, None
         if execution is not None:
             self._host.unload(execution)
-
-
-def _waiting_for(execution: Execution, timer: Command | None) -> str:
-    for command in execution.pending.values():
-        if command.kind not in TIMERS and command.due is None:
-            return f"{command.kind} {command.name}"
-    if timer is None or timer.due is None:
-        return "something that only a cancel can end"
-    what = describe(timer) if timer.kind in TIMERS else f"a retry of {timer.name}"
-    return f"{what}, due at {describe_time(timer.due)}"

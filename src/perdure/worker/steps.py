@@ -3,18 +3,20 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import Context
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Raw
 
 from perdure.authoring.activity import Activity
-from perdure.authoring.attempt import ActivityContext, run_attempt, running_thread
+from perdure.authoring.attempt import ActivityContext, make_current, running_thread, start_attempt
+from perdure.authoring.streams import dump_chunk
 from perdure.core.command import Command
 from perdure.core.execution import Execution
+from perdure.core.loop import running_loop
 from perdure.model import codec
-from perdure.model.errors import ActivityAborted, UnstorableValue
+from perdure.model.errors import ActivityAborted, OutcomeUnknown, UnstorableValue
 from perdure.model.failure import Failure
 from perdure.model.journal import Completed, Entry, Failed, Retrying
 from perdure.model.masking import Metadata
@@ -23,18 +25,34 @@ from perdure.model.times import SECOND
 log = logging.getLogger("perdure")
 
 
-class Attempt(ActivityContext):
-    __slots__ = ("command", "execution", "report", "stopped", "task")
+class Holder(Protocol):
+    """The run that an attempt belongs to."""
 
-    def __init__(
-        self, execution: Execution, command: Command, report: Callable[["Attempt", Entry], None]
-    ) -> None:
-        super().__init__(command.name, execution.failed_attempts.get(command.step, 0) + 1)
+    def attempt_ended(self, attempt: "Attempt", outcome: Entry) -> None: ...
+    def attempt_emitted(self, attempt: "Attempt", value: bytes) -> None: ...
+    def record_begun(self, attempt: "Attempt") -> Awaitable[None]: ...
+
+
+class Attempt(ActivityContext):
+    stopped = False
+    task: asyncio.Task[Any] | None = None  # while it runs
+
+    def __init__(self, execution: Execution, command: Command, holder: Holder) -> None:
+        recall = execution.recall
+        self.name = command.name
+        self.attempt = 1 if recall is None else recall.failed_attempts.get(command.step, 0) + 1
         self.execution = execution
         self.command = command
-        self.report = report
-        self.stopped = False
-        self.task: asyncio.Task[Any] | None = None  # once it has begun
+        self.holder = holder
+
+    def emit(self, value: Any) -> None:
+        data = dump_chunk(value)
+        if (task := self.task) is None:
+            return  # a thread that has outlived its attempt
+        if running_loop() is task.get_loop():
+            self.holder.attempt_emitted(self, data)
+        else:
+            task.get_loop().call_soon_threadsafe(self.holder.attempt_emitted, self, data)
 
     @property
     def run_id(self) -> str:
@@ -81,8 +99,15 @@ class Steps:
         return self._most_threads - self._free_threads + len(self._waiting_for_thread)
 
     def start(self, attempt: Attempt) -> None:
-        self._waiting.append(attempt)
-        self._start_waiting()
+        if self._free and attempt.command.detail[0].is_async and not (self._waiting or self.paused):
+            self._launch(attempt)
+        else:
+            self._waiting.append(attempt)
+            self._start_waiting()
+
+    def _launch(self, attempt: Attempt) -> None:
+        self._free -= 1
+        self.tasks[attempt] = asyncio.Task(self._run(attempt), loop=self._loop, context=Context())
 
     def _start_waiting(self) -> None:
         while self._free and not self.paused:
@@ -99,17 +124,37 @@ class Steps:
                     self._waiting_for_thread.append(attempt)
                     continue
                 self._free_threads -= 1
-            self._free -= 1
-            self.tasks[attempt] = self._loop.create_task(self._run(attempt), context=Context())
+            self._launch(attempt)
 
     async def _run(self, attempt: Attempt) -> None:
         activity, frozen = attempt.command.detail
+        outcome: Entry
         try:
+            if attempt.stopped:
+                return
+            attempt.task = self.tasks[attempt]
+            make_current(attempt)
+            try:
+                if self._lingering or activity.at_most_once or not self.is_leased():
+                    await self._wait_to_begin(attempt, activity)
+                args, kwargs = activity.arguments(frozen)
+                timeout = activity.chosen_timeout or activity.timeout
+                value = await start_attempt(
+                    attempt, activity.target, activity.is_async, args, kwargs, timeout
+                )
+                try:
+                    outcome = Completed(self._now(), attempt.command.step, Raw(codec.dump(value)))
+                except Exception as cause:
+                    raise UnstorableValue(f"the result of {attempt.name}: {cause}") from None
+            except (KeyboardInterrupt, GeneratorExit):
+                raise
+            except BaseException as error:
+                # A host loop that shuts down cancels every task, which is no failure of the step.
+                if attempt.stopped or self._dying():
+                    return
+                outcome = await self._failure(attempt, activity, error)
             if not attempt.stopped:
-                attempt.task = self.tasks[attempt]
-                outcome = await self._outcome(attempt, activity, frozen)
-                if outcome is not None and not attempt.stopped:
-                    attempt.report(attempt, outcome)
+                attempt.holder.attempt_ended(attempt, outcome)
         finally:
             attempt.task = None
             del self.tasks[attempt]
@@ -129,44 +174,24 @@ class Steps:
         if self._waiting or self._waiting_for_thread:
             self._start_waiting()
 
-    async def _outcome(
-        self, attempt: Attempt, activity: Activity[..., Any], frozen: Any
-    ) -> Entry | None:
-        step = attempt.command.step
-        error: BaseException
-        try:
-            if self._lingering and (thread := self._lingering.get(attempt.idempotency_key)):
-                await asyncio.shield(thread)
-            while not self.is_leased():  # the run may have passed to another worker
-                await asyncio.sleep(0.02)
-            args, kwargs = activity.arguments(frozen)
-            value = await run_attempt(
-                attempt,
-                activity.target,
-                activity.is_async,
-                args,
-                kwargs,
-                activity.chosen_timeout or activity.timeout,
-            )
-            try:
-                return Completed(self._now(), step, Raw(codec.dump(value)))
-            except Exception as cause:
-                raise UnstorableValue(f"the result of {attempt.name}: {cause}") from None
-        except (KeyboardInterrupt, GeneratorExit):
-            raise
-        except Exception as caught:
-            error = caught
-        except BaseException as caught:
-            error = ActivityAborted(f"activity {attempt.name!r} raised {caught!r}")
-            error.__cause__ = caught
-        # A host loop that shuts down cancels every task, which is no failure of the step.
-        if attempt.stopped or self._dying():
-            return None
-        return await self._failure(attempt, activity, error)
+    async def _wait_to_begin(self, attempt: Attempt, activity: Activity[..., Any]) -> None:
+        if thread := self._lingering.get(attempt.idempotency_key):
+            await asyncio.shield(thread)
+        while not self.is_leased():  # the run may have passed to another worker
+            await asyncio.sleep(0.02)
+        if activity.at_most_once:
+            await attempt.holder.record_begun(attempt)
 
     async def _failure(
         self, attempt: Attempt, activity: Activity[..., Any], error: BaseException
     ) -> Entry:
+        cause = error
+        if not isinstance(error, Exception):
+            error = ActivityAborted(f"activity {attempt.name!r} raised {cause!r}")
+            error.__cause__ = cause
+        elif activity.at_most_once and attempt.cancelled:
+            error = OutcomeUnknown(f"{cause}, and may have had its effect", attempt.idempotency_key)
+            error.__cause__ = cause
         step, failure = attempt.command.step, Failure.of(error)
         delay = activity.policy.delay_after(error, attempt.command.failures + 1)
         if delay is None:

@@ -19,16 +19,16 @@ class Watchdog:
         self.culprit = ""
         self._target = threading.get_ident()
         self._lock = threading.Lock()
-        self._raised = False
+        self._armed = False
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="perdure-watchdog", daemon=True).start()
 
     def leave(self) -> None:
         """After this returns, no interruption is on its way."""
-        with self._lock:
-            self.watched = None
-            if self._raised:
-                self._raised = False
+        self.watched = None
+        if self._armed:
+            with self._lock:
+                self._armed = False
                 self._raise_in_target(None)
 
     def close(self) -> None:
@@ -38,20 +38,23 @@ class Watchdog:
         last, ticks = None, 0
         # Ticks and not time, so that a process that was frozen is not taken for a stuck one.
         while not self._closed.wait(1):
-            with self._lock:
-                run = self.watched
-                turn = run and (id(run), run.run_id, run.position)
-                last, ticks = turn, ticks + 1 if turn and turn == last else 0
-                if run and ticks >= PATIENCE_SECONDS:
-                    self._interrupt(run)
-                del run
+            run = self.watched
+            turn = run and (id(run), run.run_id, run.position)
+            last, ticks = turn, ticks + 1 if turn and turn == last else 0
+            if run and ticks >= PATIENCE_SECONDS:
+                with self._lock:
+                    # Armed first and checked second, so that `leave` cannot slip in between.
+                    self._armed = True
+                    if self.watched is run:
+                        self._interrupt(run)
+            del run
 
     def _interrupt(self, run: Execution) -> None:
         stack = traceback.walk_stack(sys._current_frames()[self._target])
         lines = [(f.f_globals.get("__name__", ""), f"{f.f_code.co_filename}:{n}") for f, n in stack]
         if not any(module.startswith(_DEBUGGERS) for module, _ in lines):
             self.culprit = next((line for module, line in lines if not is_library(module)), "")
-            run.loop.interrupted = self._raised = True
+            run.loop.interrupted = True
             self._raise_in_target(Interrupted)
 
     def _raise_in_target(self, error: type[BaseException] | None) -> None:

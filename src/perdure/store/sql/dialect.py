@@ -28,7 +28,7 @@ class Change(NamedTuple):
     An update's first two columns are a row's id and the revision that it must still have.
     """
 
-    verb: Literal["insert", "insert if absent", "update", "delete"]
+    verb: Literal["insert", "insert if absent", "insert or replace", "update", "delete"]
     table: Table[Any]
     rows: Values
     columns: tuple[str, ...] = ()

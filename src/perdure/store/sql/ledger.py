@@ -1,17 +1,35 @@
 """The rows that one transaction changes: locked, changed in memory, and written back in bulk."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
 from msgspec.structs import astuple
 
 from perdure.model.journal import Entry, encode_entries
-from perdure.model.records import SUSPECT_STRIKES, Lane, NewRun, lane_id, new_token, split
+from perdure.model.records import (
+    PART_BYTES,
+    SUSPECT_STRIKES,
+    Lane,
+    NewRun,
+    lane_id,
+    new_token,
+    split,
+)
 from perdure.model.status import FINISHED, PENDING, RUNNING, STOPPED, WAITING, Status
 from perdure.model.times import SECOND
 from perdure.store.sql.dialect import Change, Session
-from perdure.store.sql.schema import INBOX, JOURNAL, LANES, RUNS, RunRow, Table
+from perdure.store.sql.schema import (
+    INBOX,
+    JOURNAL,
+    LANES,
+    RUNS,
+    SEARCH,
+    Row,
+    RunRow,
+    Table,
+    search_term,
+)
 
 # A step that follows a step changes no indexed column, which makes it the cheapest write.
 _PROGRESS = ("seq", "tail", "size", "strikes")
@@ -42,13 +60,17 @@ class Ledger:
         self._created: dict[str, RunRow] = {}
         self._journal: list[tuple[Any, ...]] = []
         self._added: dict[Table[Any], list[tuple[Any, ...]]] = {JOURNAL: self._journal}
-        self._removed: dict[Table[Any], list[tuple[Any, ...]]] = {}
+        self._keyed: dict[Table[Any], dict[tuple[Any, ...], tuple[Any, ...] | None]] = {}
 
     @property
     def session(self) -> Session:
         if self._session is None:
             raise NeedsLocks
         return self._session
+
+    @property
+    def can_read(self) -> bool:
+        return self._session is not None
 
     async def lock(self, run_ids: Iterable[str]) -> None:
         # Sorted, so that two transactions locking the same runs cannot deadlock.
@@ -81,25 +103,49 @@ class Ledger:
             changes.append(Change("insert if absent", LANES, lanes))
         if created:
             changes.append(Change("insert", RUNS, [astuple(created[k]) for k in sorted(created)]))
-        changes += [Change("delete", table, keys) for table, keys in self._removed.items()]
+        for table, rows_by_key in self._keyed.items():
+            if gone := [key for key, row in rows_by_key.items() if row is None]:
+                changes.append(Change("delete", table, gone))
+            if kept := [row for row in rows_by_key.values() if row is not None]:
+                changes.append(Change("insert or replace", table, kept))
         return changes + [Change("insert", t, rows) for t, rows in self._added.items() if rows]
 
     def add(self, table: Table[Any], *row: Any) -> None:
         self._added.setdefault(table, []).append(row)
 
+    def put(self, table: Table[Any], *row: Any) -> None:
+        self._keyed.setdefault(table, {})[row[: len(table.key)]] = row
+
     def remove(self, table: Table[Any], *key: Any) -> None:
-        """Only rows that were there before this transaction."""
-        self._removed.setdefault(table, []).append(key)
+        self._keyed.setdefault(table, {})[key] = None
+
+    async def find(self, table: Table[Row], *key: Any) -> Row | None:
+        """A row of a run that is locked, as this transaction has left it."""
+        if key in self._keyed.get(table, ()):
+            row = self._keyed[table][key]
+            return None if row is None else table.row(*row)
+        where = " AND ".join(f"{name} = ?" for name in table.key)
+        return next(iter(await self.session.select(table, f"WHERE {where}", *key)), None)
+
+    def index(self, run: RunRow, values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                self.remove(SEARCH, run.id, name)
+            else:
+                self.put(SEARCH, run.id, name, search_term(name, value), run.created_at)
 
     def create(self, run_id: str, new: NewRun) -> RunRow:
         lane = lane_id(new.lane)
         if lane not in self._stored_lanes:
             self.new_lanes[lane] = new.lane
         # A step that went to another worker is a run too, but not one to list.
-        name = None if new.parent and new.lane.kind == "activity" else new.lane.name
+        is_step = new.parent is not None and new.lane.kind == "activity"
+        name = new.lane.name if new.listed and not is_step else None
         run = RunRow(run_id, lane, name, new.created_at, new.nonce, 0, new.root, new.parent)
         run.parent_step, run.tie = new.parent_step, new.tie
         self.runs[run_id] = self._created[run_id] = run
+        if new.searchable:
+            self.index(run, new.searchable)
         if new.owner is not None:
             self.hold(run, new.owner, new.nonce)
         return run
@@ -124,6 +170,18 @@ class Ledger:
         run.finished_at = self.now if status in FINISHED else None
         self.changed[run.id] = run
 
+    def delete(self, run: RunRow) -> None:
+        """Only a run with nothing stored but its journal."""
+        if not self.can_read:
+            raise NeedsLocks
+        for written in self.changed, self.progressed:
+            written.pop(run.id, None)
+        self._journal[:] = [part for part in self._journal if part[0] != run.id]
+        del self.runs[run.id]
+        self.remove(RUNS, run.id)
+        for seq in range(run.seq):
+            self.remove(JOURNAL, run.id, seq)
+
     def hand_on(self, run: RunRow) -> None:
         """Ahead of runs that were started after it."""
         self.release(run, PENDING, run.created_at)
@@ -132,7 +190,7 @@ class Ledger:
         if body:
             run.tail = run.seq
             run.size += len(body)
-            for part in split(body):
+            for part in split(body) if len(body) > PART_BYTES else (body,):
                 self._journal.append((run.id, run.seq, part))
                 run.seq += 1
 

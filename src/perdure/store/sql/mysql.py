@@ -144,6 +144,8 @@ def _statement(change: Change, rows: list[list[str]]) -> str:
         sql = f"INSERT INTO {table} VALUES ({'),('.join(map(','.join, rows))})"
         # Not INSERT IGNORE, which would also pass over values that do not fit.
         absent = f" ON DUPLICATE KEY UPDATE {names[0]} = {names[0]}"
+        if change.verb == "insert or replace":
+            return sql.replace("INSERT", "REPLACE", 1)
         return sql + absent if change.verb == "insert if absent" else sql
     keys = 2 if change.verb == "update" else len(names)
     source, values = f"{table} t", rows[0]

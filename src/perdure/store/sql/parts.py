@@ -16,8 +16,9 @@ async def read_journals(
     if not runs:
         return {}
     sql = "SELECT j.run_id, j.seq, j.body FROM perdure_journal j"
-    if tails:
-        sql += " JOIN perdure_runs r ON r.id = j.run_id AND j.seq >= r.tail WHERE r.id {in}"
+    if tails or any(run.base for run in runs):
+        first = "tail" if tails else "base"
+        sql += f" JOIN perdure_runs r ON r.id = j.run_id AND j.seq >= r.{first} WHERE r.id {{in}}"
     else:
         sql += " WHERE j.run_id {in}"
     found: dict[str, dict[int, bytes]] = {run.id: {} for run in runs}
@@ -25,7 +26,7 @@ async def read_journals(
         found[run_id][seq] = body
     journals = {}
     for run in runs:
-        wanted = range(run.tail if tails else 0, run.seq)
+        wanted = range(run.tail if tails else run.base, run.seq)
         if not tails or wanted[0] in found[run.id]:  # else it has been resumed meanwhile
             journals[run.id] = b"".join([found[run.id].get(seq, b"") for seq in wanted])
     return journals
@@ -74,6 +75,8 @@ class Lanes:
                 run.detail,
                 run.parent,
                 run.root or run.id,
+                run.mail_sent,
+                run.mail_taken,
             )
             for run in runs
         ]

@@ -82,7 +82,11 @@ def _merged_sql(shapes: tuple[Shape, ...]) -> str:
         source, go = _source(table, columns, start), "(SELECT ok FROM unchanged)"
         if verb.startswith("insert"):
             sql = f"INSERT INTO {table.name} SELECT * FROM {source} WHERE {go}"
-            sql += " ON CONFLICT DO NOTHING" if verb == "insert if absent" else ""
+            others = [f"{name} = excluded.{name}" for name in columns if name not in table.key]
+            if verb == "insert or replace" and others:
+                sql += f" ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {', '.join(others)}"
+            elif verb != "insert":
+                sql += " ON CONFLICT DO NOTHING"
         else:
             match = " AND ".join(f"t.{name} = v.c{i}" for i, name in enumerate(table.key))
             match += f" AND {go}"

@@ -8,12 +8,15 @@ from msgspec.structs import astuple
 
 from perdure.model.errors import RunNotFound
 from perdure.model.records import (
+    Chunk,
     DefinitionInfo,
+    Gate,
     Lane,
     Progress,
     RunFilter,
     RunRecord,
     Stop,
+    StreamPage,
     Turn,
     lane_id,
 )
@@ -22,9 +25,11 @@ from perdure.store.sql.dialect import Session, Stale
 from perdure.store.sql.foreign import ForeignSession
 from perdure.store.sql.ledger import Ledger
 from perdure.store.sql.parts import read_journals
-from perdure.store.sql.schema import DEFINITIONS, LANES, RUNS
+from perdure.store.sql.schema import DEFINITIONS, GATES, LANES, RUNS, search_term
 from perdure.store.sql.transactions import Transactions
 from perdure.store.sql.transitions import Transitions
+
+_STREAM_PAGE = 256
 
 
 async def _first_entry(session: Session, run_id: str) -> tuple[Lane, bytes] | None:
@@ -53,7 +58,9 @@ class Queries(Transactions):
 
         return next(iter(await self._read(read)), None)
 
-    async def read_journal(self, run_id: str, seq: int = 0) -> tuple[RunRecord, bytes, int] | None:
+    async def read_journal(
+        self, run_id: str, seq: int | None = None
+    ) -> tuple[RunRecord, bytes, int] | None:
         async def read(session: Session) -> tuple[RunRecord, bytes, int] | None:
             runs = await session.select(RUNS, "WHERE id = ?", run_id)
             if not runs:
@@ -61,7 +68,7 @@ class Queries(Transactions):
             parts = await session.fetch(
                 "SELECT body FROM perdure_journal WHERE run_id = ? AND seq >= ? AND seq < ? "
                 "ORDER BY seq",
-                *(run_id, seq, runs[0].seq),
+                *(run_id, runs[0].base if seq is None else seq, runs[0].seq),
             )
             (record,) = await self._lanes.records(session, runs)
             return record, b"".join([part[0] for part in parts]), runs[0].seq
@@ -93,22 +100,39 @@ class Queries(Transactions):
 
     async def list_runs(self, wanted: RunFilter) -> list[RunRecord]:
         async def read(session: Session) -> list[RunRecord]:
-            tests = ["name IS NOT NULL"]
-            values: list[object] = []
-            for column, value in ("status", wanted.status), ("name", wanted.name):
-                if value is not None:
-                    tests.append(f"{column} = ?")
+            tests, values = ["r.name IS NOT NULL"], list[object]()
+            for column in "status", "name", "parent":
+                if (value := getattr(wanted, column)) is not None:
+                    tests.append(f"r.{column} = ?")
                     values.append(str(value))
+            index = next(
+                (c for c in ("parent", "name", "status") if getattr(wanted, c)), "created_at"
+            )
+            source, created_at = f"perdure_runs r {{by[{index}]}}", "r.created_at"
+            for nth, (name, value) in enumerate(wanted.search.items()):
+                if nth == 0:  # its index gives the order
+                    source, created_at = (
+                        "perdure_search s CROSS JOIN perdure_runs r",
+                        "s.created_at",
+                    )
+                    tests.append("s.term = ? AND r.id = s.run_id")
+                else:
+                    tests.append(
+                        "(SELECT term FROM perdure_search WHERE run_id = r.id AND name = ?) = ?"
+                    )
+                    values.append(name)
+                values.append(search_term(name, value))
             if wanted.before is not None:
                 last = await session.select(RUNS, "WHERE id = ?", wanted.before)
                 if not last:
                     raise RunNotFound(wanted.before)
-                tests.append("created_at <= ? AND (created_at < ? OR id < ?)")
+                tests.append(f"{created_at} <= ? AND ({created_at} < ? OR r.id < ?)")
                 values += [last[0].created_at, last[0].created_at, wanted.before]
-            index = "name" if wanted.name else "status" if wanted.status else "created_at"
-            where = f"{{by[{index}]}} WHERE {' AND '.join(tests)}"
-            order = "ORDER BY created_at DESC, id DESC LIMIT ?"
-            runs = await session.select(RUNS, f"{where} {order}", *values, wanted.limit)
+            by_id = "s.run_id" if wanted.search else "r.id"
+            order = f"ORDER BY {created_at} DESC, {by_id} DESC LIMIT ?"
+            sql = f"SELECT r.id FROM {source} WHERE {' AND '.join(tests)} {order}"
+            ids = [row[0] for row in await session.fetch(sql, *values, wanted.limit)]
+            runs = await session.select(RUNS, "WHERE id {in}", ids) if ids else []
             runs.sort(key=lambda run: (run.created_at, run.id), reverse=True)
             return await self._lanes.records(session, runs)
 
@@ -141,6 +165,40 @@ class Queries(Transactions):
             return [(tops[run.run_id], run) for run in await self._lanes.records(session, found)]
 
         return await self._read(read)
+
+    async def gates(self, run_id: str | None, assignee: str | None, limit: int) -> list[Gate]:
+        tests, values = ["(due_at IS NULL OR due_at > ?)"], [self.now(), run_id, assignee]
+        tests += [
+            f"{c} = ?" for c, v in (("run_id", run_id), ("assignee", assignee)) if v is not None
+        ]
+        where = f"WHERE {' AND '.join(tests)} ORDER BY {'step' if run_id else 'opened_at'} LIMIT ?"
+        given = [value for value in values if value is not None]
+        rows = await self._read(lambda session: session.select(GATES, where, *given, limit))
+        rows.sort(key=lambda row: (row.opened_at, row.step))
+        return [msgspec.json.decode(row.gate, type=Gate) for row in rows]
+
+    async def read_stream(self, run_id: str, after: int) -> StreamPage | None:
+        async def read(session: Session) -> StreamPage | None:
+            runs = await session.select(RUNS, "WHERE id = ?", run_id)
+            if not runs:
+                return None
+            page = StreamPage([], runs[0].emitted, runs[0].status in STOPPED)
+            if page.end > after:
+                sql = "SELECT at, step, body FROM perdure_stream WHERE run_id = ? AND seq > ?"
+                last = min(page.end, after + _STREAM_PAGE)
+                rows = await session.fetch(f"{sql} AND seq <= ? ORDER BY seq", run_id, after, last)
+                page.chunks = [Chunk(at, step, body or None) for at, step, body in rows]
+            return page
+
+        return await self._read(read)
+
+    async def voided(self, run_id: str, after: int) -> dict[int, int]:
+        sql = (
+            "SELECT step, MAX(seq) FROM perdure_stream "
+            "WHERE run_id = ? AND seq > ? AND LENGTH(body) = 0 GROUP BY step"
+        )
+        rows = await self._read(lambda session: session.fetch(sql, run_id, after))
+        return {row[0]: row[1] for row in rows}
 
     async def definitions(self, name: str | None = None) -> list[DefinitionInfo]:
         where, values = ("", ()) if name is None else ("WHERE name = ?", (name,))

@@ -3,6 +3,7 @@
 import typing
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import sha256
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -48,6 +49,9 @@ class RunRow(Struct, array_like=True, gc=False):
     mail_sent: int = 0
     mail_taken: int = 0
     cancel_at: int | None = None
+    # The first journal part of its present generation, and how many chunks it has emitted.
+    base: int = 0
+    emitted: int = 0
     detail: Text | None = None
 
 
@@ -64,6 +68,31 @@ class SeenRow(Struct, array_like=True):
 
     run_id: str
     id: str
+
+
+class ChunkRow(Struct, array_like=True):
+    run_id: str
+    seq: int
+    at: int
+    step: int
+    body: bytes  # empty where the step's earlier chunks are void
+
+
+class SearchRow(Struct, array_like=True):
+    run_id: str
+    name: str
+    # A digest of the name and the value.
+    term: str
+    created_at: int
+
+
+class GateRow(Struct, array_like=True):
+    run_id: str
+    step: int
+    opened_at: int
+    due_at: int | None
+    assignee: str | None
+    gate: Text
 
 
 class LaneRow(Struct, array_like=True):
@@ -121,6 +150,10 @@ class Table(Generic[Row]):
         return ", ".join(self.columns)
 
 
+def search_term(name: str, value: str) -> str:
+    return sha256(f"{name}\n{value}".encode()).hexdigest()[:32]
+
+
 def _column(name: str, hint: Any) -> Column:
     nullable = type(None) in typing.get_args(hint)
     plain = typing.get_args(hint)[0] if nullable else hint
@@ -143,9 +176,24 @@ RUNS = Table(
 JOURNAL = Table("perdure_journal", PartRow, ("run_id", "seq"))
 INBOX = Table("perdure_inbox", PartRow, ("run_id", "seq"))
 SEEN = Table("perdure_seen", SeenRow, ("run_id", "id"))
+STREAM = Table("perdure_stream", ChunkRow, ("run_id", "seq"))
+SEARCH = Table("perdure_search", SearchRow, ("run_id", "name"), (("term", "created_at"),))
+GATES = Table("perdure_gates", GateRow, ("run_id", "step"), (("opened_at",),))
 LANES = Table("perdure_lanes", LaneRow, ("id",), (("name",),))
 WORKERS = Table("perdure_workers", WorkerRow, ("id",))
 DEFINITIONS = Table("perdure_definitions", DefinitionRow, ("name", "kind", "version"))
 SCHEMA = Table("perdure_schema", VersionRow, ("version",))
 
-TABLES: tuple[Table[Any], ...] = (RUNS, JOURNAL, INBOX, SEEN, LANES, WORKERS, DEFINITIONS, SCHEMA)
+TABLES: tuple[Table[Any], ...] = (
+    RUNS,
+    JOURNAL,
+    INBOX,
+    SEEN,
+    STREAM,
+    SEARCH,
+    GATES,
+    LANES,
+    WORKERS,
+    DEFINITIONS,
+    SCHEMA,
+)

@@ -17,7 +17,7 @@ from perdure.model.errors import StoreError
 from perdure.store.sql.dialect import NO_HINTS, Change, Database, Session, Stale, T, Values, Work
 from perdure.store.sql.filelock import FileLock, held_since_touched, touch
 from perdure.store.sql.schema import Row, Table, WorkerRow
-from perdure.store.sql.sqlite_batch import Batch, Batches
+from perdure.store.sql.sqlite_batch import ON_CONFLICT, Batch, Batches
 from perdure.store.url import MEMORY, DatabaseUrl
 
 _OLDEST = (3, 35)
@@ -51,7 +51,7 @@ def _change_sql(verb: str, table: Table[Any], names: tuple[str, ...], count: int
     rows = "VALUES " + ",".join([f"({','.join('?' * len(names))})"] * count)
     # OR FAIL saves a statement journal: any error rolls the whole transaction back anyway.
     if verb.startswith("insert"):
-        return f"INSERT OR {'FAIL' if verb == 'insert' else 'IGNORE'} INTO {table.name} {rows}"
+        return f"INSERT OR {ON_CONFLICT[verb]} INTO {table.name} {rows}"
     if verb == "delete":
         keys = ", ".join(f"column{i + 1}" for i in range(len(names)))
         return (

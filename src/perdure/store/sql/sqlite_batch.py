@@ -14,6 +14,7 @@ import msgspec
 
 from perdure.store.sql.dialect import Change, Shape, Stale
 
+ON_CONFLICT = {"insert": "FAIL", "insert if absent": "IGNORE", "insert or replace": "REPLACE"}
 _to_json = msgspec.json.Encoder().encode
 
 
@@ -65,10 +66,11 @@ def _step(rows: str, verb: str, table: Any, names: tuple[str, ...]) -> str:
     values = [f"json_extract(v.value, '$[{i}]')" for i in range(len(names) + 1)]
     end = values.pop()
     if table.columns[names[-1]].type == "bytes":
-        values[-1] = f"substr(NEW.blobs, {values[-1]}, {end} - {values[-1]})"
+        values[-1] = f"coalesce(substr(NEW.blobs, {values[-1]}, {end} - {values[-1]}), x'')"
     source = f"FROM json_each({rows}) AS v"
     if verb.startswith("insert"):
-        insert = "INSERT" if verb == "insert" else "INSERT OR IGNORE"
+        # Not FAIL, which would keep the part of the statement that came before.
+        insert = "INSERT" if verb == "insert" else f"INSERT OR {ON_CONFLICT[verb]}"
         return f"{insert} INTO {table.name} SELECT {', '.join(values)} {source};"
     if verb == "delete":
         keys = f"({', '.join(names)}) IN (SELECT {', '.join(values)} {source})"

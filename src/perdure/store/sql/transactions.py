@@ -69,7 +69,7 @@ class Transactions:
         self.database.listen(tell)
 
     async def commit(self, writes: Sequence[Write]) -> list[Verdict]:
-        named = dict(touched(writes))
+        named = touched(writes)
         if (verdicts := await self._commit_from_memory(writes, named)) is not None:
             return verdicts
 
@@ -99,7 +99,7 @@ class Transactions:
             return None
         try:
             verdicts = await Transitions(ledger).apply(writes)
-            if any(verdict.outcome is not DONE for verdict in verdicts):
+            if {verdict.outcome for verdict in verdicts} != {DONE}:
                 return None
             if not await self.database.apply_alone(ledger.changes()):
                 return None

@@ -1,6 +1,8 @@
 """What each kind of write does to a run. These rules hold on every database."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+
+import msgspec
 
 from perdure.model.journal import Ended, ResumeRequested, encode_entries, last_entry
 from perdure.model.outcomes import report
@@ -10,6 +12,7 @@ from perdure.model.records import (
     Effects,
     Outcome,
     Resume,
+    Send,
     Tie,
     Turn,
     Verdict,
@@ -19,48 +22,44 @@ from perdure.model.records import (
 from perdure.model.status import CANCELLED, FINISHED, PENDING, STOPPED, SUCCESS, Status
 from perdure.store.sql.ledger import Ledger
 from perdure.store.sql.parts import read_journals
-from perdure.store.sql.schema import SEEN, RunRow
+from perdure.store.sql.schema import GATES, SEEN, STREAM, RunRow
 
 _OWN_ENDINGS = FINISHED - {CANCELLED}
 
 
-def touched(writes: Sequence[Write]) -> Iterator[tuple[str, bool]]:
+def touched(writes: Sequence[Write]) -> dict[str, bool]:
     """Each run that the writes name, and whether its id was made up just now."""
+    named: dict[str, bool] = {}
     for write in writes:
         if type(write) is not Turn:
-            yield write.run_id, False
+            named.setdefault(write.run_id, False)
             continue
-        yield write.run_id, write.new is not None and write.new.fresh
+        named[write.run_id] = write.new is not None and write.new.fresh
         if (effects := write.effects) is not None:
-            yield from touched(effects.children)
-            for run_id in effects.cancels:
-                yield run_id, False
-            if effects.parent is not None:
-                yield effects.parent, False
+            named |= touched(effects.children)
+            others = [*effects.cancels, *(run_id for run_id, _ in effects.signals), effects.parent]
+            for run_id in filter(None, others):
+                named.setdefault(run_id, False)
+    return named
 
 
 class Transitions:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._seen: set[tuple[str, str]] = set()
 
     async def apply(self, writes: Sequence[Write]) -> list[Verdict]:
         """The runs that they touch are already locked."""
         runs, verdicts = self._ledger.runs, []
         for write in writes:
             run = runs.get(write.run_id)
-            if type(write) is Turn:
-                verdict = self._refusal(run, write)
-                if verdict is None:
-                    run = self._turn(run, write)
-                    if write.effects is not None:
-                        await self._effects(run, write.effects)
-                    verdict = Verdict(DONE, run.seq)
-            elif run is None:
-                verdict = Verdict(Outcome.NOT_FOUND)
+            if type(write) is not Turn:
+                verdict = await self._request(run, write)
+            elif refusal := self._refusal(run, write):
+                verdict = refusal
+            elif write.effects is None:
+                verdict = Verdict(DONE, self._turn(run, write).seq)
             else:
-                outcome = DONE if await self._request(run, write) else Outcome.REFUSED
-                verdict = Verdict(outcome, run.seq, Status(run.status))
+                verdict = await self._turn_with_effects(run, write, write.effects)
             verdicts.append(verdict)
         return verdicts
 
@@ -80,7 +79,7 @@ class Transitions:
             # Only the holder writes, so this turn was committed before and its reply was lost.
             return Verdict(DONE, run.seq)
         if run.cancel_at is not None and turn.status in _OWN_ENDINGS:
-            return Verdict(Outcome.CANCEL_FIRST)
+            return Verdict(Outcome.MAIL_FIRST)
         return None
 
     def _turn(self, run: RunRow | None, turn: Turn) -> RunRow:
@@ -103,17 +102,50 @@ class Transitions:
             ledger.progressed[run.id] = run
         return run
 
-    async def _effects(self, run: RunRow, effects: Effects) -> None:
-        runs = self._ledger.runs
+    async def _turn_with_effects(self, run: RunRow | None, turn: Turn, effects: Effects) -> Verdict:
+        ledger, runs = self._ledger, self._ledger.runs
+        just_opened = {gate.step for gate in effects.opened}
+        for step in set(effects.expired) - just_opened:
+            if await ledger.find(GATES, turn.run_id, step) is None:
+                return Verdict(Outcome.MAIL_FIRST)
+        run = self._turn(run, turn)
         for start in effects.children:
             if (child := runs.get(start.run_id)) is None:
                 self._turn(None, start)
-            elif start.new is not None:
+            elif start.new is not None and child.parent == run.id:
                 await self._rejoin(run, child, start.new.tie)
         for run_id in effects.cancels:
-            if child := runs.get(run_id):
+            # A fork's journal also names the children of the run that it was copied from.
+            if (child := runs.get(run_id)) and child.parent == run.id:
                 await self._abandon(child)
+        for run_id, message in effects.signals:
+            if (other := runs.get(run_id)) and other.status not in FINISHED:
+                ledger.post(other, message)
+        self._publish(run, effects)
+        if effects.restart:
+            run.base, run.size = run.seq, 0
+            ledger.append(run, effects.restart)
+            ledger.changed[run.id] = run
         await self._tell_parent(run, effects.reports)
+        return Verdict(DONE, run.seq)
+
+    def _publish(self, run: RunRow, effects: Effects) -> None:
+        """What a turn shows to readers outside its journal."""
+        ledger = self._ledger
+        owner = ledger.runs.get(run.parent or "") if effects.streams_to_parent else run
+        if effects.chunks and owner is not None:
+            for chunk in effects.chunks:
+                owner.emitted += 1
+                ledger.add(
+                    STREAM, owner.id, owner.emitted, chunk.at, chunk.step, chunk.value or b""
+                )
+            ledger.changed[owner.id] = owner
+        ledger.index(run, effects.searchable)
+        for gate in effects.opened:
+            text = msgspec.json.encode(gate).decode()
+            ledger.put(GATES, run.id, gate.step, gate.opened_at, gate.due_at, gate.assignee, text)
+        for step in effects.closed:
+            ledger.remove(GATES, run.id, step)
 
     # Parents and children
 
@@ -155,20 +187,50 @@ class Transitions:
 
     # Requests from outside
 
-    async def _request(self, run: RunRow, request: Write) -> bool:
-        if type(request) is Cancel:
-            return await self._cancel(run)
-        assert type(request) is Resume
-        return await self._resume(run, request)
+    async def _request(self, run: RunRow | None, request: Write) -> Verdict:
+        if run is None and type(request) is Send and request.start is not None:
+            run = self._turn(None, request.start)
+        if run is None:
+            return Verdict(Outcome.NOT_FOUND)
+        if type(request) is Send:
+            outcome = await self._send(run, request)
+        elif type(request) is Resume:
+            outcome = DONE if await self._resume(run, request) else Outcome.REFUSED
+        elif type(request) is Cancel:
+            outcome = DONE if await self._cancel(run) else Outcome.REFUSED
+        else:
+            outcome = self._forget(run)
+        return Verdict(outcome, run.seq, Status(run.status))
 
     async def _is_repeat(self, run: RunRow, request_id: str) -> bool:
-        sql = "SELECT 1 FROM perdure_seen WHERE run_id = ? AND id = ?"
-        key = run.id, request_id
-        return key in self._seen or bool(await self._ledger.session.fetch(sql, *key))
+        return await self._ledger.find(SEEN, run.id, request_id) is not None
 
     def _remember(self, run: RunRow, request_id: str) -> None:
-        self._seen.add((run.id, request_id))
-        self._ledger.add(SEEN, run.id, request_id)
+        self._ledger.put(SEEN, run.id, request_id)
+
+    async def _send(self, run: RunRow, request: Send) -> Outcome:
+        ledger = self._ledger
+        # Only a first try is made without reading, and an id that was made up for it is unseen.
+        if (ledger.can_read or not request.fresh) and await self._is_repeat(run, request.id):
+            return DONE if request.fresh else Outcome.REPEATED
+        if request.start and request.start.new and request.start.new.lane.name != run.name:
+            return Outcome.EXISTS
+        if run.status in FINISHED:
+            return Outcome.REFUSED
+        if request.gate is not None:
+            gate = await ledger.find(GATES, run.id, request.gate)
+            if gate is None or (gate.due_at is not None and gate.due_at <= ledger.now):
+                return Outcome.REFUSED
+            ledger.remove(GATES, run.id, request.gate)
+        self._remember(run, request.id)
+        ledger.post(run, request.body)
+        return DONE
+
+    def _forget(self, run: RunRow) -> Outcome:
+        if run.name is not None or run.parent is not None:
+            return Outcome.REFUSED
+        self._ledger.delete(run)
+        return DONE
 
     async def _cancel(self, run: RunRow) -> bool:
         ledger = self._ledger
@@ -185,6 +247,8 @@ class Transitions:
         run.cancel_at, run.detail = ledger.now, None
         ledger.release(run, CANCELLED, None)
         if run.started_at is not None:
+            for gate in await ledger.session.select(GATES, "WHERE run_id = ?", run.id):
+                ledger.remove(GATES, run.id, gate.step)
             for child in await ledger.lock_where("parent", "= ? {lock}", run.id):
                 if child.tie in (Tie.ATTACHED, Tie.RERUN) and child.status not in FINISHED:
                     await self._abandon(child)

@@ -1,0 +1,38 @@
+"""What a run's past offers to its code. A run that has never left memory has none of this."""
+
+from collections import deque
+from collections.abc import Iterable
+
+from perdure.core.command import Command, Identity, identity
+from perdure.model.journal import Called
+
+
+class Recall:
+    __slots__ = ("calls_ahead", "failed_attempts", "offered", "patches", "settled")
+
+    def __init__(self) -> None:
+        # Superseded calls whose step ids a new call takes over, if it is the same call.
+        self.offered: dict[Identity, deque[Called]] = {}
+        self.failed_attempts: dict[int, int] = {}  # by step, over the run's whole life
+        # The changes that the journal marks, up to and including the turn that is being replayed.
+        self.patches: set[str] = set()
+        # How many recorded calls the turn has yet to reach before the journal ends.
+        self.calls_ahead: float = 0
+        # Digests of calls that all have outcomes, so that replay needs no copy of their arguments.
+        self.settled: set[str] = set()
+
+    def offer(self, calls: Iterable[Called]) -> None:
+        self.offered = {}
+        for call in calls:
+            self.offer_too(call)
+
+    def offer_too(self, call: Called) -> None:
+        self.offered.setdefault(identity(call), deque()).append(call)
+
+    def take(self, command: Command) -> Called | None:
+        key = identity(command)
+        if (equals := self.offered.get(key)) is None:
+            return None
+        if len(equals) == 1:
+            del self.offered[key]
+        return equals.popleft()
