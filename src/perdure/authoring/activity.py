@@ -121,7 +121,9 @@ class Activity(Definition, CallOptions, Generic[P, R]):
             args, kwargs = self.signature.arguments_for(self.load_input(data))
             return codec.dump(await self(*args, **kwargs))
         detail = self.as_called(call.timeout, unpack_policy(call.policy), call.by_name), bytes(data)
-        result: bytes = await execution.issue(Kind.ACTIVITY, self.name, "", "", bytes, detail)
+        step = execution.issue(Kind.ACTIVITY, self.name, "", "", bytes, detail)
+        step.failures = call.failures
+        result: bytes = await step
         return result
 
 

@@ -53,6 +53,9 @@ class RemoteCall(Struct, array_like=True):
     policy: dict[str, Any] | None
     # The caller had no signature to go by, so the arguments need checking.
     by_name: bool
+    # Attempts that failed before the step came here: all, and those that its policy still counts.
+    failed_attempts: int = 0
+    failures: int = 0
 
 
 class Question(Struct, array_like=True):

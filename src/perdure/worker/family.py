@@ -100,6 +100,9 @@ class Family:
             # unless the code has been mended to ask for another queue, timeout or policy.
             terms = sha256(msgspec.json.encode([key, lane.queue, child.call])).hexdigest()
             child_id = f"{created.at:014x}{terms[:16]}"
+            if child.call is not None and execution.recall is not None:
+                child.call.failed_attempts = execution.recall.failed_attempts.get(step, 0)
+                child.call.failures = command.failures
         if earlier and earlier.child != child_id:
             self._effects.cancels.append(earlier.child)
         new = NewRun(lane, now, child.seed, None, is_new, searchable=child.searchable)

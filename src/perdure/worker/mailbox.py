@@ -44,6 +44,13 @@ class Mailbox:
         self._catch_up()
         return True
 
+    def put_first(self) -> None:
+        """The mail that a turn was refused for goes ahead of all that would lead there again."""
+        if self._cancel is not None:
+            self._cancel.at = 0
+        for message, _ in self._messages:
+            message.at = 1
+
     def peek(self) -> Entry | None:
         first = self._messages[0][0] if self._messages else None
         if self._cancel is not None and (first is None or self._cancel.at < first.at):

@@ -78,7 +78,7 @@ class HotRun:
     """At most one of its turns is being written; what happens meanwhile waits for the next."""
 
     # Most runs never change these.
-    must_leave = False
+    must_leave = _was_refused = False
     _claim: Claim | None = None
     _family: Family | None = None
     _outbox: Outbox | None = None
@@ -341,6 +341,9 @@ class HotRun:
 
     def _end(self, execution: Execution, ended: Ended, now: int) -> None:
         ended.at = now
+        if self._was_refused and self._mailbox.cancel_at is not None and not execution.cancelled:
+            # Its replay alone brings it to its end, so there is no await left to cancel.
+            ended = Ended(now, CANCELLED, failure=ended.failure, cut=ended.cut, redo=ended.redo)
         entries, error = [*execution.entries, ended], execution.error
         detail = None
         if ended.status is PENDING:
@@ -496,13 +499,12 @@ class HotRun:
             return
         self._mailbox = Mailbox(0)
         self.take_over(claim)
+        self._mailbox.put_first()
+        self._was_refused = True
         journal = decode_entries(claim.journal)
         own = {e.step for e in journal if type(e) is Called and e.kind is _ACTIVITY}
         own -= {e.step for e in journal if type(e) is Delegated}  # theirs are still in the inbox
-        for outcome in outcomes:
-            if outcome.step in own:
-                outcome.at = max(outcome.at, self._mailbox.cancel_at or 0)
-                self._mailbox.outcomes.append(outcome)
+        self._mailbox.outcomes.extend(outcome for outcome in outcomes if outcome.step in own)
         self._turn = None
         self._host.schedule(self)
 

@@ -41,6 +41,8 @@ class Attempt(ActivityContext):
         recall = execution.recall
         self.name = command.name
         self.attempt = 1 if recall is None else recall.failed_attempts.get(command.step, 0) + 1
+        if call := execution.created.call:
+            self.attempt += call.failed_attempts
         self.execution = execution
         self.command = command
         self.holder = holder
