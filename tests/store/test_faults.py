@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import time
 
 import pytest
 
@@ -272,3 +273,18 @@ async def test_notifications_come_again_after_dropped_connections(servers, new_d
         await listener.peers()
         heard.clear()
         await eventually(is_heard)
+
+
+async def test_a_cancel_is_never_lost_while_a_connection_is_made(server_url):
+    """A lost one would leave a stopping worker polling for ever."""
+    async with opened(server_url) as store:
+        for turns in range(40):
+            unconnected = await store.for_heartbeat()
+            call = asyncio.create_task(unconnected.heartbeat(WORKER))
+            for _ in range(turns):
+                time.sleep(0.001)  # so that each turn of the loop is likely to be a step
+                await asyncio.sleep(0)
+            was_running = call.cancel()
+            await asyncio.wait([call])
+            await unconnected.close()
+            assert call.cancelled() == was_running, turns

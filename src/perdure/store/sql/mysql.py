@@ -1,5 +1,6 @@
 """MySQL 8+ and MariaDB 10.6+, through asyncmy."""
 
+import asyncio
 import logging
 import math
 import ssl
@@ -161,6 +162,11 @@ def _statement(change: Change, rows: list[list[str]]) -> str:
     return f"UPDATE {source} SET {', '.join(pairs[keys:])} WHERE {' AND '.join(pairs[:keys])}"
 
 
+def _discard(login: asyncio.Task[Any]) -> None:
+    if not login.cancelled() and login.exception() is None:
+        login.result().close()
+
+
 class Mysql(Server):
     # Whatever `charset` says, the connection is utf8mb4: anything less would lose characters.
     OPTIONS = frozenset(["charset", "unix_socket", "ssl_ca", "ssl_cert", "ssl_key", *_TLS_OPTIONS])
@@ -199,8 +205,14 @@ class Mysql(Server):
         return context
 
     async def _dial(self, tls: ssl.SSLContext | None) -> Any:
+        # In a task of its own, since the driver's `wait_for` can swallow a cancel on Python 3.11.
+        login = asyncio.create_task(self._log_in(tls))
         try:
-            return await self._log_in(tls)
+            return await asyncio.shield(login)
+        except asyncio.CancelledError:
+            login.cancel()
+            login.add_done_callback(_discard)
+            raise
         except RuntimeError as error:
             if "cryptography" not in str(error):
                 raise
@@ -222,6 +234,7 @@ class Mysql(Server):
             autocommit=True,
             client_flag=CLIENT.FOUND_ROWS,  # count matched rows, not changed ones
             ssl=tls,
+            connect_timeout=self.connect_timeout + 1,  # the pool's own limit comes first
         )
 
     async def connect(self) -> ServerSession:
@@ -248,7 +261,7 @@ class Mysql(Server):
     async def _set_up(self, session: MysqlSession) -> None:
         await session.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
         await session.execute(
-            f"SET NAMES utf8mb4 COLLATE {session.collation}, sql_mode = 'STRICT_ALL_TABLES', "
+            f"SET NAMES utf8mb4 COLLATE {session.collation}, sql_mode = 'TRADITIONAL', "
             f"wait_timeout = {self._wait_timeout}, sql_notes = 0"
         )
         settings = "SELECT @@max_allowed_packet, @@innodb_flush_log_at_trx_commit"

@@ -42,7 +42,8 @@ class Notices:
     async def run(self) -> None:
         while self._unsent or not self._finishing:
             try:
-                connection = await asyncio.wait_for(self._dial(), _CHECK_SECONDS)
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    connection = await self._dial()
                 try:
                     await self._serve(connection)
                     await connection.close()

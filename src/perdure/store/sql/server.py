@@ -79,7 +79,7 @@ class Server(Database):
 
     def _number(self, name: str) -> float:
         with suppress(ValueError):
-            if 1 <= (value := float(self.options.pop(name, _POOL_OPTIONS[name]))) < 1e9:
+            if 1 <= (value := float(self.options.pop(name, _POOL_OPTIONS[name]))) < 1e7:
                 return value
         raise InvalidInput(f"the database URL's option {name} must be a number, 1 or more")
 
