@@ -80,7 +80,7 @@ async def test_a_cancel_from_another_process_comes_before_the_result(store, any_
         assert await outcome(other, Cancel(run_id="a")) is DONE
     assert [mail.run_id for mail in (await store.poll(WORKER, OFFER)).mail] == ["a"]
     verdicts = await store.commit([turn(held, status=Status.SUCCESS) for held in (a, b)])
-    assert [verdict.outcome for verdict in verdicts] == [Outcome.CANCEL_FIRST, DONE]
+    assert [verdict.outcome for verdict in verdicts] == [Outcome.MAIL_FIRST, DONE]
     assert [await journal(store, run_id) for run_id in "ab"] == [b"first\n", b"first\nnext\n"]
 
 
