@@ -288,3 +288,9 @@ async def test_a_cancel_is_never_lost_while_a_connection_is_made(server_url):
             await asyncio.wait([call])
             await unconnected.close()
             assert call.cancelled() == was_running, turns
+
+
+async def test_a_claim_whose_reply_is_lost_still_gives_its_runs(store, lose_replies):
+    await store.commit([start("a")])
+    lose_replies(store)
+    assert [held.run_id for held in await claim(store)] == ["a"]

@@ -120,14 +120,22 @@ class Claims(Transactions):
         count = (
             f"SELECT COUNT(*) FROM (SELECT 1 FROM perdure_runs {{by[ready]}} WHERE ready {due}) d"
         )
+        token = new_token()
+        taken: list[tuple[RunRow, bool]] = []
 
         async def take(session: Session) -> tuple[Ledger, list[Claim]]:
             ledger, limit = Ledger(session, self.now()), wanted.limit
+            # An earlier try may have been committed, and only its reply lost.
+            if taken and await session.select(
+                RUNS, "WHERE id = ? AND token = ?", taken[0][0].id, token
+            ):
+                return ledger, await self._load(session, taken)
+            taken.clear()
             values = ready, ledger.now, *scoped
             if wanted.sharers > 1:
                 waiting = (await session.fetch(count, *values, limit * wanted.sharers))[0][0]
                 limit = -(-waiting // wanted.sharers)
-            taken, size, token = [], 0, new_token()
+            size = 0
             runs = await ledger.lock_where("ready", f"{due} {{skip}}", *values, limit)
             # A run on its last chance is tried alone, so that the blame is its own.
             for run in [run for run in runs if run.strikes != LAST_CHANCE] or runs[:1]:
