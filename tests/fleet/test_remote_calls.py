@@ -14,7 +14,7 @@ from perdure import (
     PerdureError,
     RetryPolicy,
     WorkflowCancelled,
-    WorkflowSuspended,
+    WorkflowFailed,
     activity,
     current_activity,
     remote_activity,
@@ -133,11 +133,11 @@ async def test_a_result_that_does_not_fit_is_kept_until_the_caller_is_mended(fle
 
     await fleet.worker(pay)
     await fleet.worker(charge)
-    with pytest.raises(WorkflowSuspended, match="the result of charge") as suspended:
+    with pytest.raises(WorkflowFailed, match="the result of charge") as failed:
         await fleet.run(pay)
     returns = str
-    await fleet.client.resume_workflow(suspended.value.run_id)
-    assert await fleet.result(suspended.value.run_id) == "receipt"
+    await fleet.client.resume_workflow(failed.value.run_id)
+    assert await fleet.result(failed.value.run_id) == "receipt"
     assert calls == [1]
 
 
