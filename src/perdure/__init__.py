@@ -12,6 +12,7 @@ from perdure.authoring.context import WorkflowContext, current_context
 from perdure.authoring.messages import query, signal, update
 from perdure.authoring.remote import RemoteActivity, remote_activity
 from perdure.authoring.saga import Saga
+from perdure.authoring.schedule import schedule
 from perdure.authoring.workflow import Workflow, workflow
 from perdure.client.client import Client
 from perdure.model.errors import (
@@ -26,6 +27,7 @@ from perdure.model.errors import (
     PerdureError,
     RunConflict,
     RunNotFound,
+    ScheduleNotFound,
     StoreError,
     StoreUnavailable,
     UnknownWorkflow,
@@ -36,17 +38,22 @@ from perdure.model.errors import (
     WorkflowFailed,
     WorkflowSuspended,
 )
+from perdure.model.flow import Limits
 from perdure.model.policy import RetryPolicy
 from perdure.model.records import DefinitionInfo
+from perdure.model.schedules import Backfilled
 from perdure.model.status import Status
+from perdure.model.timing import Window
 from perdure.model.views import (
     Approval,
     Decision,
     Event,
     RunInfo,
     RunStatus,
+    ScheduleInfo,
     StepInfo,
     StreamItem,
+    TickInfo,
     WorkerInfo,
 )
 
@@ -59,6 +66,7 @@ __all__ = [
     "ActivityAborted",
     "ActivityContext",
     "Approval",
+    "Backfilled",
     "BusinessError",
     "ChildHandle",
     "Client",
@@ -69,6 +77,7 @@ __all__ = [
     "InvalidArguments",
     "InvalidInput",
     "JournalTooLong",
+    "Limits",
     "NoWorkerWarning",
     "OutcomeUnknown",
     "PerdureError",
@@ -79,6 +88,8 @@ __all__ = [
     "RunNotFound",
     "RunStatus",
     "Saga",
+    "ScheduleInfo",
+    "ScheduleNotFound",
     "Status",
     "Step",
     "StepInfo",
@@ -86,9 +97,11 @@ __all__ = [
     "StoreUnavailable",
     "StreamItem",
     "SyncClient",
+    "TickInfo",
     "UnknownWorkflow",
     "UnreadableValue",
     "UnstorableValue",
+    "Window",
     "Worker",
     "WorkerInfo",
     "Workflow",
@@ -102,6 +115,7 @@ __all__ = [
     "current_context",
     "query",
     "remote_activity",
+    "schedule",
     "signal",
     "update",
     "workflow",

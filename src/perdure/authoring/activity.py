@@ -15,6 +15,7 @@ from perdure.authoring.signature import Arguments, Signature
 from perdure.core.execution import Execution
 from perdure.model import codec
 from perdure.model.errors import InvalidArguments, InvalidInput
+from perdure.model.flow import Limits
 from perdure.model.journal import Kind
 from perdure.model.policy import RetryPolicy
 from perdure.model.times import Duration
@@ -37,9 +38,10 @@ class Activity(Definition, CallOptions, Generic[P, R]):
         retry_policy: RetryPolicy | None,
         timeout: Duration | None,
         queue: str | None,
+        limits: Limits | None,
         at_most_once: bool,
     ) -> None:
-        super().__init__(function, name, retry_policy, timeout, queue)
+        super().__init__(function, name, retry_policy, timeout, queue, limits)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidInput(f"activity {self.name!r} is a generator; return a list instead")
         if inspect.isfunction(function) and function.__code__.co_varnames[:1] == ("self",):
@@ -145,6 +147,7 @@ def activity(
     retry_policy: RetryPolicy | None = None,
     timeout: Duration | None = None,
     queue: str | None = None,
+    limits: Limits | None = None,
     at_most_once: bool = False,
 ) -> _Decorator: ...
 def activity(
@@ -155,6 +158,7 @@ def activity(
     retry_policy: RetryPolicy | None = None,
     timeout: Duration | None = None,
     queue: str | None = None,
+    limits: Limits | None = None,
     at_most_once: bool = False,
 ) -> Any:
     """Declare a unit of work: an `async def`, or a `def`, which runs in a thread.
@@ -165,7 +169,7 @@ def activity(
 
     def declare(function: Callable[..., Any]) -> Activity[..., Any]:
         definition: Activity[..., Any] = Activity(
-            function, name, retry_policy, timeout, queue, at_most_once
+            function, name, retry_policy, timeout, queue, limits, at_most_once
         )
         registry.add(definition)
         return definition

@@ -15,8 +15,9 @@ from uuid import uuid4
 from perdure.authoring.threads import threads
 from perdure.model import codec
 from perdure.model.errors import ActivityAborted, PerdureError, UnstorableValue
+from perdure.model.journal import Tick
 from perdure.model.masking import Metadata
-from perdure.model.times import describe_duration
+from perdure.model.times import describe_duration, to_datetime
 
 _current: ContextVar["ActivityContext"] = ContextVar("perdure_activity")
 make_current = _current.set
@@ -50,12 +51,16 @@ class ActivityContext(ABC):
     def metadata(self) -> Metadata: ...
 
     @property
+    @abstractmethod
+    def _tick(self) -> Tick | None: ...
+
+    @property
     def schedule_id(self) -> str | None:
-        return None
+        return self._tick.schedule_id if self._tick else None
 
     @property
     def scheduled_for(self) -> datetime | None:
-        return None
+        return to_datetime(self._tick.at) if self._tick else None
 
     def __repr__(self) -> str:
         return f"<attempt {self.attempt} of {self.name}>"
@@ -96,6 +101,10 @@ class _PlainAttempt(ActivityContext):
     @property
     def idempotency_key(self) -> str:
         return self._call.key
+
+    @property
+    def _tick(self) -> Tick | None:
+        return self._call.outer._tick if self._call.outer else None
 
     @property
     def metadata(self) -> Metadata:

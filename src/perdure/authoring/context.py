@@ -76,11 +76,13 @@ class WorkflowContext:
 
     @property
     def schedule_id(self) -> str | None:
-        return None
+        tick = self._execution.created.tick
+        return tick.schedule_id if tick else None
 
     @property
     def scheduled_for(self) -> datetime | None:
-        return None
+        tick = self._execution.created.tick
+        return to_datetime(tick.at) if tick else None
 
     @cached_property
     def logger(self) -> logging.LoggerAdapter[logging.Logger]:

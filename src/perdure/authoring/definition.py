@@ -13,9 +13,11 @@ from perdure.core.execution import Execution
 from perdure.model import codec
 from perdure.model.classes import class_name
 from perdure.model.errors import InvalidInput
+from perdure.model.flow import Limits, check_limits
 from perdure.model.limits import check_name
 from perdure.model.policy import NO_RETRIES, RetryPolicy
 from perdure.model.records import DEFAULT_QUEUE, DefinitionInfo, DefinitionKind, search_text
+from perdure.model.schedules import ScheduleSpec
 from perdure.model.times import Duration, to_timeout
 
 
@@ -26,6 +28,8 @@ class Definition:
     takes_any_input = False
     searchable: tuple[str, ...] = ()
     handlers: Handlers
+    schedules: tuple[ScheduleSpec, ...] = ()
+    debounce: float | None = None
     # Of a run as a whole, as opposed to an attempt at a step.
     run_timeout: float | None = None
     run_policy = NO_RETRIES
@@ -37,11 +41,13 @@ class Definition:
         retry_policy: RetryPolicy | None,
         timeout: Duration | None,
         queue: str | None,
+        limits: Limits | None,
     ) -> None:
         if not callable(target):
             raise InvalidInput(f"@{self.kind} takes its options by keyword: @{self.kind}(name=...)")
         update_wrapper(self, target, updated=())  # type: ignore[arg-type]
         self.handlers = {}
+        self.limits = check_limits(limits)
         self.target: Callable[..., Any] = target
         self.name = check_name(f"the {self.kind}'s name", name or getattr(target, "__name__", None))
         # Tells apart two definitions that share a name.
@@ -78,7 +84,14 @@ class Definition:
         schema = self.signature.input_schema(closed=not self.takes_any_input)
         queue = self.queue or DEFAULT_QUEUE
         return DefinitionInfo(
-            self.kind, self.name, self.version, queue, summary, schema, list(self.searchable)
+            self.kind,
+            self.name,
+            self.version,
+            queue,
+            summary,
+            schema,
+            list(self.searchable),
+            self.debounce,
         )
 
 

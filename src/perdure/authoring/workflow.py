@@ -15,8 +15,9 @@ from perdure.authoring.signature import Signature
 from perdure.core.execution import ContinueAsNew, Execution
 from perdure.model import codec
 from perdure.model.errors import InvalidInput, PerdureError, did_you_mean
+from perdure.model.flow import Limits
 from perdure.model.policy import RetryPolicy
-from perdure.model.times import Duration
+from perdure.model.times import Duration, to_seconds
 from perdure.model.typed import signature_of
 
 P = ParamSpec("P")
@@ -34,10 +35,12 @@ class Workflow(Definition, Generic[P, R]):
         retry_policy: RetryPolicy | None,
         timeout: Duration | None,
         queue: str | None,
+        limits: Limits | None,
+        debounce: Duration | None,
         version: str | int,
         searchable: Iterable[str],
     ) -> None:
-        super().__init__(target, name, retry_policy, timeout, queue)
+        super().__init__(target, name, retry_policy, timeout, queue, limits)
         self.run_timeout, self.run_policy = self.timeout, self.retry_policy
         self._is_class = isinstance(target, type)
         function = getattr(target, "run", None) if self._is_class else target
@@ -51,6 +54,7 @@ class Workflow(Definition, Generic[P, R]):
         )
         self.signature = Signature(function, self.name, self._is_class + self._takes_context)
         self.takes_any_input = len(parameters) == self._takes_context
+        self.debounce = None if debounce is None else to_seconds("debounce", debounce)
         self.version = check_version(version)
         self.searchable = (searchable,) if isinstance(searchable, str) else tuple(searchable)
         for key in self.searchable:
@@ -121,6 +125,8 @@ def workflow(
     retry_policy: RetryPolicy | None = None,
     timeout: Duration | None = None,
     queue: str | None = None,
+    limits: Limits | None = None,
+    debounce: Duration | None = None,
     version: str | int = "",
     searchable: Iterable[str] = (),
 ) -> _Decorator: ...
@@ -132,6 +138,8 @@ def workflow(
     retry_policy: RetryPolicy | None = None,
     timeout: Duration | None = None,
     queue: str | None = None,
+    limits: Limits | None = None,
+    debounce: Duration | None = None,
     version: str | int = "",
     searchable: Iterable[str] = (),
 ) -> Any:
@@ -139,11 +147,12 @@ def workflow(
 
     A retry goes on from the failed step. `timeout` limits each attempt at the run, waits included.
     A run stays with its `version`. `searchable` names the inputs that runs can be listed by.
+    With `debounce`, starts with one key that come this close together make one run, of the last.
     """
 
     def declare(target: Any) -> Any:
         definition: Workflow[..., Any] = Workflow(
-            target, name, retry_policy, timeout, queue, version, searchable
+            target, name, retry_policy, timeout, queue, limits, debounce, version, searchable
         )
         registry.add(definition)
         if not isinstance(target, type):

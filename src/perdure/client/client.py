@@ -11,6 +11,7 @@ from perdure.client.base import definition_for, read_entries
 from perdure.client.events import Trail
 from perdure.client.forking import forked_journal
 from perdure.client.messaging import Messaging
+from perdure.client.scheduling import Scheduling
 from perdure.model import codec
 from perdure.model.errors import (
     InvalidInput,
@@ -42,7 +43,7 @@ from perdure.store.link import Pace
 R = TypeVar("R")
 
 
-class Client(Messaging):
+class Client(Messaging, Scheduling):
     """Use it as `async with Client() as client`. With `auto_start_worker`, it also serves runs."""
 
     # Starting
@@ -56,6 +57,7 @@ class Client(Messaging):
         metadata: Mapping[str, Any] | None = None,
         queue: str | None = None,
         priority: int = 0,
+        key: str | None = None,
         delay: Duration = 0,
         version: str | int | None = None,
         allow_unknown: bool = False,
@@ -63,6 +65,7 @@ class Client(Messaging):
     ) -> str:
         """Returns the run's id once the start is on disk. A known `run_id` joins that run.
 
+        Higher priorities start first. Runs with different keys, such as tenants, take turns.
         By name, it starts the latest version unless `version` names another.
         `allow_unknown` accepts a name that no worker has registered yet. With `connection`, the
         run is stored in that open transaction, and starts only if it commits.
@@ -76,8 +79,17 @@ class Client(Messaging):
                 link.store, workflow, input_data, allow_unknown, version
             )
         run_id, new, created = starting.prepare(
-            link.store, target, run_id, metadata, queue, priority
+            link.store, target, run_id, metadata, queue, priority, key
         )
+        if target.debounce and new.fresh:
+            if connection is not None:
+                raise InvalidInput(
+                    f"{target.name} is debounced, so a start in a transaction needs a run_id"
+                )
+            due_at = new.created_at + max(wait, round(target.debounce * SECOND))
+            return await link.store.start_debounced(
+                first_turn(run_id, new, encode_entries([created]), due_at)
+            )
         if connection is not None:
             start = first_turn(run_id, new, encode_entries([created]), new.created_at + wait)
             if first := await link.store.start_within(connection, start):
@@ -174,6 +186,7 @@ class Client(Messaging):
         status: Status | str | None = None,
         name: str | None = None,
         *,
+        schedule_id: str | None = None,
         search: Mapping[str, Any] | None = None,
         parent_run_id: str | None = None,
         limit: int = 100,
@@ -186,6 +199,7 @@ class Client(Messaging):
             name=None if name is None else check_name("a workflow's name", name),
             search={check_name("a searchable name", k): search_text(v) for k, v in terms},
             parent=None if parent_run_id is None else _run_id(parent_run_id),
+            schedule=None if schedule_id is None else check_name("a schedule's id", schedule_id),
             limit=check_page(limit),
             before=None if before is None else _run_id(before),
         )
@@ -251,7 +265,7 @@ class Client(Messaging):
         version = lane.version if lane.kind == "workflow" else None
         target = await starting.resolve(link.store, definition or lane.name, data, True, version)
         fork_id, new, created = starting.prepare(
-            link.store, target, new_run_id, None, lane.queue, lane.priority
+            link.store, target, new_run_id, None, lane.queue, lane.priority, source.key
         )
         created.origin = history.created.origin
         if not changes:

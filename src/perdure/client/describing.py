@@ -38,8 +38,10 @@ def _time(micros: int | None) -> datetime | None:
 def waiting_for(run: RunRecord, peers: Sequence[Peer], now: int) -> str | None:
     if run.status in STOPPED:
         return None
+    if run.status is Status.PENDING and run.schedule and run.detail:
+        return run.detail
     if run.due_at is not None and run.due_at <= now:
-        return unserved(run, peers) or "a free worker"
+        return unserved(run, peers) or "a free worker, or room under a limit"
     if run.status is Status.PENDING and run.due_at is not None:
         return f"its start time, {describe_time(run.due_at)}"
     return run.detail
@@ -52,7 +54,10 @@ def _summary(run: RunRecord, peers: Sequence[Peer], now: int) -> dict[str, Any]:
         "version": run.lane.version or None,
         "status": run.status,
         "queue": run.lane.queue,
+        "priority": run.lane.priority,
+        "key": run.key,
         "parent_run_id": run.parent,
+        "schedule_id": run.schedule,
         "created_at": to_datetime(run.created_at),
         "started_at": _time(run.started_at),
         "finished_at": _time(run.finished_at),
@@ -88,6 +93,7 @@ def run_status(
     status.input_data = codec.load(history.created.input, hint, strict=False)
     status.metadata = metadata.masked()
     status.searchable = {k: v for k, v in history.searchable.items() if v is not None}
+    status.scheduled_for = _time(history.created.tick.at if history.created.tick else None)
     status.forked_from = history.created.forked_from
     status.retry_count = history.retries
     status.steps = steps_of(history, metadata, run.status)

@@ -8,6 +8,7 @@ from contextvars import Context
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from perdure.authoring.messages import Handler, HandlerKind, find_handler, handled_names
 from perdure.authoring.questions import answer
@@ -37,6 +38,7 @@ from perdure.model.journal import (
 )
 from perdure.model.limits import MAX_PAGE, check_name, check_page
 from perdure.model.records import (
+    UNLIMITED,
     Forget,
     Gate,
     NewRun,
@@ -181,7 +183,10 @@ class Messaging(ClientBase):
     async def _ask_a_worker(self, run: RunRecord, name: str, data: Raw, limit: float | None) -> Raw:
         link = await self._open()
         now, nonce = link.store.now(), new_token()
-        ask_id, new = starting.new_run_id(now, nonce), NewRun(run.lane, now, nonce, listed=False)
+        ask_id, new = (
+            starting.new_run_id(now, nonce),
+            NewRun(replace(run.lane, flow=UNLIMITED), now, nonce, listed=False),
+        )
         created = Created(now, data, EMPTY, 0, question=Question(run.run_id, name))
         # Due long ago, so that it comes before a backlog.
         await link.batcher.write(first_turn(ask_id, new, encode_entries([created]), 0))

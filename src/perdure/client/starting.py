@@ -13,9 +13,10 @@ from perdure.model.errors import InvalidInput, RunConflict, UnknownWorkflow, did
 from perdure.model.history import History
 from perdure.model.inputs import as_object
 from perdure.model.journal import EMPTY, Created, decode_entries, encode_entries
-from perdure.model.limits import check_name
+from perdure.model.limits import check_name, check_priority
 from perdure.model.records import (
     DEFAULT_QUEUE,
+    KEYED,
     DefinitionInfo,
     DefinitionKind,
     Lane,
@@ -41,6 +42,7 @@ class Target(NamedTuple):
     queue: str
     input: dict[str, Any]
     searchable: dict[str, str] | None
+    debounce: float | None
     definition: Definition | None
 
 
@@ -61,7 +63,9 @@ def target_of(found: Definition, data: Any) -> Target:
     checked = found.check_input(as_object("the input", data))
     search = found.search_values(checked) if found.searchable else None
     queue = found.queue or DEFAULT_QUEUE
-    return Target(found.kind, found.name, found.version, queue, checked, search, found)
+    return Target(
+        found.kind, found.name, found.version, queue, checked, search, found.debounce, found
+    )
 
 
 async def resolve(
@@ -86,9 +90,18 @@ async def resolve(
 
         info = (workflows or stored)[-1]
         check_against_schema(name, data, info.input_schema)
-        return Target(info.kind, name, info.version, info.queue, data, _indexable(info, data), None)
+        return Target(
+            info.kind,
+            name,
+            info.version,
+            info.queue,
+            data,
+            _indexable(info, data),
+            info.debounce,
+            None,
+        )
     if allow_unknown:
-        return Target("workflow", name, wanted or "", DEFAULT_QUEUE, data, None, None)
+        return Target("workflow", name, wanted or "", DEFAULT_QUEUE, data, None, None, None)
     known = [d for d in [*registry, *await store.definitions()] if d.kind == "workflow"]
     if versions := sorted({d.version for d in known if d.name == name}):
         raise UnknownWorkflow(
@@ -111,11 +124,11 @@ def prepare(
     metadata: Any,
     queue: str | None,
     priority: int,
+    key: str | None = None,
 ) -> tuple[str, NewRun, Created]:
-    if type(priority) is not int or abs(priority) > 1000:
-        raise InvalidInput(f"priority must be a whole number from -1000 to 1000, not {priority!r}")
     queue = target.queue if queue is None else check_name("a queue", queue)
-    lane = Lane(target.kind, target.name, target.version, queue, priority)
+    priority, flow = check_priority(priority), 0 if key is None else KEYED
+    lane = Lane(target.kind, target.name, target.version, queue, priority, flow)
     now, nonce = start_time(store), new_token()
     created = Created(
         now,
@@ -125,6 +138,8 @@ def prepare(
         target.definition.origin if target.definition else "",
     )
     new = NewRun(lane, now, nonce, None, run_id is None)
+    if key is not None:
+        new.key = created.key = check_name("a key", key)
     new.searchable = created.searchable = target.searchable
     return (
         new_run_id(now, nonce) if run_id is None else check_name("a run id", run_id),

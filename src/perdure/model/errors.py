@@ -36,6 +36,16 @@ class RunNotFound(PerdureError, LookupError):
         self.run_id = run_id
 
 
+class ScheduleNotFound(PerdureError, LookupError):
+    """No schedule has the id."""
+
+    def __init__(self, schedule_id: str, known: Iterable[str] = ()) -> None:
+        super().__init__(
+            f"no schedule has the id {schedule_id!r}.{did_you_mean(schedule_id, known)}"
+        )
+        self.schedule_id = schedule_id
+
+
 class RunConflict(PerdureError):
     """The request does not fit the run as it is stored."""
 

@@ -65,6 +65,11 @@ class Question(Struct, array_like=True):
     name: str
 
 
+class Tick(Struct, array_like=True):
+    schedule_id: str
+    at: int
+
+
 class Created(Entry, tag="created"):
     input: Raw
     metadata: Raw
@@ -79,6 +84,8 @@ class Created(Entry, tag="created"):
     last_step: int = 0
     forked_from: str | None = None
     question: Question | None = None
+    tick: Tick | None = None
+    key: str | None = None
 
 
 class Trigger(Entry):

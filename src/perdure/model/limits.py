@@ -23,3 +23,9 @@ def check_page(limit: int) -> int:
     if type(limit) is not int or not 1 <= limit <= MAX_PAGE:
         raise InvalidInput(f"limit must be from 1 to {MAX_PAGE:,}, not {limit!r}")
     return limit
+
+
+def check_priority(priority: int) -> int:
+    if type(priority) is not int or abs(priority) > 1000:
+        raise InvalidInput(f"priority must be a whole number from -1000 to 1000, not {priority!r}")
+    return priority

@@ -32,6 +32,12 @@ def new_token() -> int:
     return int.from_bytes(os.urandom(8)) >> 2 | 1
 
 
+# The bits of a lane's `flow`.
+KEYED = 1  # its runs have keys, which take turns
+BORROWS_QUEUE = 2  # children on their parent's queue, whose limits the parent already counts for
+UNLIMITED = 4
+
+
 class Lane(Struct, frozen=True, array_like=True):
     """Runs that the same workers can serve. They are claimed lane by lane, oldest first."""
 
@@ -40,11 +46,25 @@ class Lane(Struct, frozen=True, array_like=True):
     version: str
     queue: str
     priority: int = 0
+    flow: int = 0
+
+    @property
+    def scopes(self) -> tuple[str, ...]:
+        """The names of the limits that would apply to it."""
+        own = () if self.flow & UNLIMITED else (f"{self.kind} {self.name}",)
+        shared = self.queue and not self.flow & (UNLIMITED | BORROWS_QUEUE)
+        return (*own, queue_scope(self.queue)) if shared else own
+
+
+def queue_scope(queue: str) -> str:
+    return f"queue {queue}"
 
 
 @lru_cache(maxsize=4096)
 def lane_id(lane: Lane) -> int:
-    key = "\n".join([lane.kind, lane.name, lane.version, lane.queue, str(lane.priority)])
+    key = "\n".join(
+        [lane.kind, lane.name, lane.version, lane.queue, f"{lane.priority} {lane.flow}"]
+    )
     return int.from_bytes(sha256(key.encode()).digest()[:8]) >> 2 | 1
 
 
@@ -71,6 +91,8 @@ class NewRun(Struct, gc=False):
     parent_step: int = 0
     tie: Tie = Tie.NONE
     listed: bool = True
+    key: str | None = None
+    schedule: str | None = None
     searchable: dict[str, str] | None = None
 
 
@@ -213,6 +235,8 @@ class Backlog(Struct):
     lane: Lane
     due_at: int
     suspects: bool
+    # Runs that are past their limits already, and wake or are taken over.
+    admitted: bool = False
 
 
 class Wanted(Struct):
@@ -224,6 +248,15 @@ class Wanted(Struct):
     only: str | None = None
     # How many workers serve the lane. Each takes its share, so that work spreads.
     sharers: int = 1
+    admitted: bool = False
+
+
+class Admission(Struct):
+    claims: list[Claim]
+    # The limits that have no room left.
+    full: list[str]
+    # Whether asking again at once may give more.
+    again: bool = False
 
 
 class Outlook(Struct):
@@ -232,6 +265,10 @@ class Outlook(Struct):
     at: int
     backlogs: list[Backlog]
     mail: list[Mail]
+    # Every limit, with the time before which its rate lets nothing start.
+    limits: dict[str, int] = {}
+    # When a schedule next needs attention.
+    fire_at: int | None = None
 
 
 class Stop(Struct):
@@ -266,6 +303,7 @@ class DefinitionInfo(Struct):
     description: str
     input_schema: dict[str, Any]
     searchable: list[str] = []
+    debounce: float | None = None
 
 
 class Offer(Struct):
@@ -276,6 +314,8 @@ class Offer(Struct):
     activities: dict[str, str]
     queues: list[str] | None = None
     only: str | None = None
+    # The ids of the schedules that its code declares.
+    schedules: set[str] = set()
 
     def covers(self, lane: Lane) -> bool:
         queue = lane.queue or self.activities.get(lane.name)
@@ -284,6 +324,16 @@ class Offer(Struct):
         if lane.kind == "activity":
             return lane.name in self.activities
         return (lane.name, lane.version) in self.workflows
+
+
+class Firing(Struct):
+    """A request to fire due schedules, and to take those of their runs that fit."""
+
+    offer: Offer
+    # A tick before this was missed, as opposed to being a moment late.
+    missed_before: int
+    room: dict[DefinitionKind, int]
+    limited: list[str]
 
 
 class Peer(Struct):
@@ -318,6 +368,8 @@ class RunRecord(Struct):
     root: str
     mail_sent: int
     mail_taken: int
+    key: str | None
+    schedule: str | None
 
 
 class RunFilter(Struct, kw_only=True):
@@ -325,6 +377,7 @@ class RunFilter(Struct, kw_only=True):
     name: str | None = None
     search: dict[str, str] = {}
     parent: str | None = None
+    schedule: str | None = None
     limit: int = 100
     before: str | None = None
 

@@ -16,7 +16,10 @@ class RunInfo(Struct, kw_only=True):
     version: str | None
     status: Status
     queue: str
+    priority: int
+    key: str | None
     parent_run_id: str | None
+    schedule_id: str | None
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
@@ -50,6 +53,7 @@ class RunStatus(RunInfo, kw_only=True):
     metadata: dict[str, str] = {}
     searchable: dict[str, str] = {}
     forked_from: str | None = None
+    scheduled_for: datetime | None = None
     result: Any = None
     traceback: str | None = None
     retry_count: int = 0
@@ -111,3 +115,45 @@ class StreamItem(Struct):
     value: Any
     # No value, but notice that the step's earlier items came from an attempt that was given up.
     abandoned: bool = False
+
+
+class ScheduleInfo(Struct, kw_only=True):
+    """A schedule. The values of `metadata` are masked."""
+
+    schedule_id: str
+    workflow_name: str
+    # When it fires, for people: the cron expression, "every 5m", or the window.
+    description: str
+    cron: str | None
+    interval: float | None
+    timezone: str
+    input_data: dict[str, Any]
+    metadata: dict[str, str]
+    queue: str
+    max_instances: int
+    overlap: str
+    catchup: str
+    pause_after_failures: int | None
+    # Whether it comes from `@schedule`.
+    declared: bool
+    paused: bool
+    pause_reason: str | None
+    # The end of its cool-down.
+    resumes_at: datetime | None
+    # Why it makes no runs although it is not paused.
+    problem: str | None
+    next_run_at: datetime | None
+    last_run_at: datetime | None
+    active_runs: list[str]
+    consecutive_failures: int
+    # A long gap counts as its last hundred ticks and one more.
+    skipped_ticks: int
+
+
+class TickInfo(Struct):
+    """What became of one tick: a run, or the status SKIPPED and why."""
+
+    scheduled_for: datetime
+    status: Status
+    run_id: str | None
+    reason: str | None

@@ -3,9 +3,12 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from perdure.model.flow import Limits
 from perdure.model.records import (
+    Admission,
     Claim,
     DefinitionInfo,
+    Firing,
     Gate,
     Lane,
     News,
@@ -21,6 +24,7 @@ from perdure.model.records import (
     Wanted,
     Write,
 )
+from perdure.model.schedules import Backfilled, ScheduleSpec, Skip, StoredSchedule
 
 
 class Borrowed(NamedTuple):
@@ -45,6 +49,14 @@ class BaseStore(Protocol):
     async def peers(self) -> list[Peer]:
         """The registered workers, dead ones included until they are reaped."""
 
+    async def put_schedules(
+        self, specs: Sequence[ScheduleSpec], replacing: Sequence[str] = ()
+    ) -> None: ...
+
+    async def set_limits(self, limits: dict[str, Limits | None]) -> None: ...
+
+    async def limits(self) -> dict[str, Limits]: ...
+
     def listen(self, tell: Callable[[News], None]) -> None:
         """Pass on hints that it is worth polling now. Any of them may be lost."""
 
@@ -63,6 +75,11 @@ class WorkerStore(BaseStore, Protocol):
     async def poll(self, worker_id: str, offer: Offer) -> Outlook: ...
 
     async def claim(self, worker_id: str, wanted: Wanted) -> list[Claim]: ...
+
+    async def admit(self, worker_id: str, wanted: Wanted) -> Admission:
+        """Claim within the lane's limits, and fairly among its keys."""
+
+    async def fire(self, worker_id: str, firing: Firing) -> list[Claim]: ...
 
     async def held(self, worker_id: str) -> dict[str, int]:
         """The token of each run that the store has down as this worker's."""
@@ -100,6 +117,24 @@ class ClientStore(BaseStore, Protocol):
 
     async def voided(self, run_id: str, after: int) -> dict[int, int]:
         """For each step, the last chunk after `after` that voids its earlier ones."""
+
+    async def start_debounced(self, start: Turn) -> str:
+        """The id of the waiting run that took over its input, or else its own."""
+
+    async def schedules(self, schedule_id: str | None = None) -> list[StoredSchedule]: ...
+
+    async def skips(self, schedule_id: str, limit: int) -> list[Skip]: ...
+
+    async def pause_schedule(self, schedule_id: str, reason: str | None) -> None:
+        """With no reason, resume it."""
+
+    async def trigger_schedule(self, schedule_id: str, run_id: str) -> None: ...
+
+    async def delete_schedule(self, schedule_id: str) -> None: ...
+
+    async def backfill(
+        self, schedule_id: str, ticks: Sequence[int], dry_run: bool
+    ) -> list[Backfilled]: ...
 
     async def definitions(self, name: str | None = None) -> list[DefinitionInfo]:
         """Oldest registration first."""

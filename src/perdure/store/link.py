@@ -26,6 +26,8 @@ class LocalWorker(Protocol):
 
     def wake(self) -> None: ...
 
+    def note_limit(self, scope: str) -> None: ...
+
     def expect_work(self) -> None:
         """Poll often for a moment, since no hint will come."""
 

@@ -29,7 +29,9 @@ from perdure.model.journal import (
 )
 from perdure.model.outcomes import report
 from perdure.model.records import (
+    BORROWS_QUEUE,
     DECLARED_QUEUE,
+    KEYED,
     Effects,
     Lane,
     NewRun,
@@ -86,7 +88,9 @@ class Family:
         self._rejoining.discard(step)
         created, key = self._created, execution.key_of(step)
         parent = Parent(self._run_id, step, created.parent.root if created.parent else self._run_id)
-        child = Created(now, Raw(b""), created.metadata, new_token(), parent=parent)
+        child = Created(
+            now, Raw(b""), created.metadata, new_token(), parent=parent, tick=created.tick
+        )
         earlier, tie = self._delegated.get(step), Tie.DETACHED if command.detached else Tie.ATTACHED
         if type(call := command.detail) is ChildCall:
             lane, child_id = self._describe_child(call, child), call.run_id
@@ -105,7 +109,9 @@ class Family:
                 child.call.failures = command.failures
         if earlier and earlier.child != child_id:
             self._effects.cancels.append(earlier.child)
-        new = NewRun(lane, now, child.seed, None, is_new, searchable=child.searchable)
+        new = NewRun(
+            lane, now, child.seed, None, is_new, key=child.key, searchable=child.searchable
+        )
         new.root, new.parent, new.parent_step, new.tie = parent.root, self._run_id, step, tie
         journal = encode_entries([child])
         if new.fresh and (leased := self._host.lease(child_id, new, child.origin)):
@@ -118,10 +124,11 @@ class Family:
         child.input, child.searchable = Raw(call.input), call.searchable
         known = call.definition or self._host.registry.find("workflow", call.name)
         queue = call.queue or (known and known.queue) or self._lane.queue
+        flow = 0 if call.queue or (known and known.queue) else BORROWS_QUEUE
         if known is None:
-            return Lane("workflow", call.name, "", queue, self._lane.priority)
+            return Lane("workflow", call.name, "", queue, self._lane.priority, flow)
         child.origin = known.origin
-        return Lane(known.kind, known.name, known.version, queue, self._lane.priority)
+        return Lane(known.kind, known.name, known.version, queue, self._lane.priority, flow)
 
     def _describe_step(self, command: Command, key: str, child: Created) -> Lane:
         callee: CallOptions
@@ -135,7 +142,10 @@ class Family:
             key, callee.chosen_timeout, pack_policy(callee.chosen_policy), by_name
         )
         queue = callee.queue or DECLARED_QUEUE
-        return Lane("activity", callee.name, "", queue, self._lane.priority)
+        child.key = self._created.key
+        return Lane(
+            "activity", callee.name, "", queue, self._lane.priority, KEYED if child.key else 0
+        )
 
     def effects(self, entries: list[Entry]) -> Effects | None:
         """What must be stored together with these entries."""

@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import Any
 
@@ -54,6 +54,7 @@ class Host:
         self.accepting = False
         self.takes_everything = registry is imported and settings.queues is None
         self.threaded: set[str] = set()  # the names of `def` activities
+        self.limited: set[str] = set()  # the scopes that have limits
         self.runs: dict[str, HotRun] = {}
         # Runs that are waiting, which give up their slots when others need them.
         self.idle: dict[HotRun, None] = {}
@@ -86,13 +87,29 @@ class Host:
             )
         return most - max(held, self.steps.load(is_async))
 
+    @contextmanager
+    def reserving(self, slots: dict[DefinitionKind, int]) -> Iterator[None]:
+        """Keeps local starts from taking the room that a claim is asking for."""
+        for kind, count in slots.items():
+            self.taken[kind] += count
+        try:
+            yield
+        finally:
+            for kind, count in slots.items():
+                self.taken[kind] -= count
+
     def serves(self, queue: str | None) -> bool:
         return not queue or self.settings.queues is None or queue in self.settings.queues
 
     def takes(self, command: Command) -> bool:
         """Whether the step runs here. One that was called by name gets its code."""
         callee, frozen = command.detail
+        # A limited step is a run of its own, which the store lets in.
+        if self.limited and self.is_limited(Lane("activity", callee.name, "", callee.queue or "")):
+            return False
         if type(callee) is Activity:
+            if callee.limits is not None:
+                return False
             if self.takes_everything:
                 return True
             return self.serves(callee.queue) and (
@@ -100,7 +117,11 @@ class Host:
                 or self.registry.find("activity", callee.name, "", callee.origin) is not None
             )
         found = self.registry.find("activity", callee.name)
-        if not isinstance(found, Activity) or not self.serves(callee.queue or found.queue):
+        if (
+            not isinstance(found, Activity)
+            or found.limits
+            or not self.serves(callee.queue or found.queue)
+        ):
             return False
         command.detail = found.as_called(callee.chosen_timeout, callee.chosen_policy, True), frozen
         return True
@@ -123,10 +144,15 @@ class Host:
             or run_id in self.runs
             or self.settings.only not in (None, new.root or run_id)
             or not self.serves(lane.queue)
+            or (self.limited and self.is_limited(lane))
         ):
             return None
         definition = self.registry.find(lane.kind, lane.name, lane.version, origin)
-        if definition is None or not self.serves(lane.queue or definition.queue):
+        if (
+            definition is None
+            or definition.limits
+            or not self.serves(lane.queue or definition.queue)
+        ):
             return None
         new.owner = self.worker_id
         return self._add(run_id, lane, new.nonce), definition
@@ -161,7 +187,9 @@ class Host:
         if stale := self.runs.get(claim.run_id):
             self.let_go(stale)
         run = self._add(claim.run_id, claim.lane, claim.token)
-        run.must_leave = self.steps.paused
+        # Each attempt at a limited activity is let in anew.
+        is_step = claim.lane.kind == "activity"
+        run.must_leave = self.steps.paused or (is_step and self.is_limited(claim.lane))
         if claim.strikes >= SUSPECT_STRIKES:
             self.suspects[run] = time.monotonic(), claim.strikes
         run.take_over(claim)
@@ -177,6 +205,12 @@ class Host:
 
     def wake(self) -> None:
         self.pace.wake()
+
+    def note_limit(self, scope: str) -> None:
+        self.limited.add(scope)
+
+    def is_limited(self, lane: Lane) -> bool:
+        return not self.limited.isdisjoint(lane.scopes)
 
     def expect_work(self) -> None:
         self.pace.news()

@@ -7,7 +7,19 @@ import socket
 import time
 
 from perdure.model.errors import StoreError
-from perdure.model.records import DECLARED_QUEUE, LAST_CHANCE, Backlog, Lane, Offer, Peer, Wanted
+from perdure.model.records import (
+    DECLARED_QUEUE,
+    KEYED,
+    LAST_CHANCE,
+    Admission,
+    Backlog,
+    DefinitionKind,
+    Firing,
+    Lane,
+    Offer,
+    Peer,
+    Wanted,
+)
 from perdure.model.times import SECOND
 from perdure.worker.heartbeat import Heartbeat
 from perdure.worker.host import Host
@@ -17,6 +29,8 @@ log = logging.getLogger("perdure")
 _MOST_PER_CLAIM = 256
 _PEER_CHECK_SECONDS = 0.4
 _SHARE_SECONDS = 0.005
+# A tick that no worker has fired for this long was missed, although one was running.
+_MISSED_AFTER = 10 * SECOND
 _AUDIT_SECONDS = 2.0
 # A suspect has this long to make progress or kill the worker before the next one joins it.
 _TRIAL_SECONDS = 5.0
@@ -58,16 +72,22 @@ class Poller:
     async def _register(self) -> None:
         host, settings = self._host, self._host.settings
         changes, definitions = host.registry.changes, list(host.registry)
+        schedules = [] if settings.only else [spec for d in definitions for spec in d.schedules]
         self._offer = Offer(
             [(d.name, d.version) for d in definitions if d.kind == "workflow"],
             {d.name: d.queue or DECLARED_QUEUE for d in definitions if d.kind == "activity"},
             settings.queues,
             settings.only,
+            {spec.id for spec in schedules},
         )
         host.threaded = {d.name for d in definitions if not getattr(d, "is_async", True)}
         lease, place = round(settings.lease * SECOND), (socket.gethostname(), os.getpid())
         peer = Peer(host.worker_id, *place, self._started_at, lease, self._offer)
         await self._store.register(peer, [definition.info for definition in definitions])
+        await self._store.set_limits({f"{d.kind} {d.name}": d.limits for d in definitions})
+        host.limited = set(await self._store.limits())
+        if not settings.only:
+            await self._store.put_schedules(schedules, [d.name for d in definitions])
         self._offered = changes
 
     async def run(self) -> None:
@@ -100,19 +120,45 @@ class Poller:
                 host.schedule(run)
         if not host.accepting:
             return float("inf")
+        host.limited = set(outlook.limits)
+        fire_at = None if host.settings.only else outlook.fire_at
+        fires = fire_at is not None and fire_at <= outlook.at
+        fired = fires and await self._fire()
+        for backlog in outlook.backlogs:
+            if outlook.limits and not (backlog.admitted or backlog.suspects):
+                opens = (outlook.limits.get(scope, 0) for scope in backlog.lane.scopes)
+                backlog.due_at = max([backlog.due_at, *opens])
         due = [backlog for backlog in outlook.backlogs if backlog.due_at <= outlook.at]
         if await self._claim(due):
             host.pace.news()
             # A pause lets the others take their shares.
             return _SHARE_SECONDS if self._peers else 0
+        if fires:
+            return 0 if fired else _SHARE_SECONDS
         later = [backlog.due_at for backlog in outlook.backlogs if backlog.due_at > outlook.at]
-        return (min(later, default=float("inf")) - host.now()) / SECOND
+        return (min([*later, fire_at or float("inf")]) - host.now()) / SECOND
 
-    async def _claim(self, due: list[Backlog]) -> int:
-        host, claimed, starved = self._host, 0, set()
+    async def _fire(self) -> bool:
+        host = self._host
+        watching = [peer.started_at for peer in self._peers if not peer.offer.only]
+        missed_before = max(min([self._started_at, *watching]), host.now() - _MISSED_AFTER)
+        room: dict[DefinitionKind, int] = {"workflow": 0, "activity": 0}
+        for kind in room.keys() - host.starved:
+            room[kind] = max(min(host.room_for(Lane(kind, "", "", "")), _MOST_PER_CLAIM), 0)
+        firing = Firing(self._offer, missed_before, room, list(host.limited))
+        with host.reserving(room):
+            claims = await self._store.fire(host.worker_id, firing)
+        for claim in claims:
+            host.take(claim)
+        return bool(claims)
+
+    async def _claim(self, due: list[Backlog]) -> bool:
+        """Returns whether to look again at once."""
+        host, again, starved = self._host, False, set()
         due.sort(key=lambda backlog: (-backlog.lane.priority, backlog.due_at))
         # The peers' shares, which they may have no room for. Lower priorities leave room for them.
         left: list[tuple[Lane, int]] = []
+        full: set[str] = set()
         for backlog in due:
             lane = backlog.lane
             room = host.room_for(lane) - sum(
@@ -122,16 +168,17 @@ class Poller:
             claims = []
             if limit > 0 and host.accepting:
                 sharers = 1 + sum(peer.serves("", lane) for peer in self._peers)
-                wanted = Wanted(lane, limit, backlog.suspects, host.settings.only, sharers)
-                host.taken[lane.kind] += limit
-                try:
-                    claims = await self._store.claim(host.worker_id, wanted)
-                finally:
-                    host.taken[lane.kind] -= limit
+                wanted = Wanted(
+                    lane, limit, backlog.suspects, host.settings.only, sharers, backlog.admitted
+                )
+                with host.reserving({lane.kind: limit}):
+                    admission = await self._ask_for(wanted, full)
+                claims = admission.claims
+                full.update(admission.full)
+                again = again or admission.again or bool(claims)
                 left.append((lane, len(claims) * (sharers - 1)))
             for claim in claims:
                 host.take(claim)
-            claimed += len(claims)
             if backlog.suspects and claims:
                 self._suspects_tried += len(claims)
             if len(claims) >= limit and not backlog.suspects:
@@ -139,7 +186,17 @@ class Poller:
                 if host.room_for(lane) <= 0:
                     host.send_away([run for run in host.idle if run.lane.kind == lane.kind])
         host.starved = starved
-        return claimed
+        return again
+
+    async def _ask_for(self, wanted: Wanted, full: set[str]) -> Admission:
+        host, lane = self._host, wanted.lane
+        has_slot = wanted.admitted or (wanted.suspects and lane.kind == "workflow")
+        if has_slot or not (lane.flow & KEYED or host.is_limited(lane)):
+            return Admission(await self._store.claim(host.worker_id, wanted), [])
+        # A slot that has come free since belongs to the more urgent lane that found none.
+        if not full.isdisjoint(lane.scopes):
+            return Admission([], [])
+        return await self._store.admit(host.worker_id, wanted)
 
     def _trial_size(self) -> int:
         """Suspects come back one at first, then in growing groups, each after the last one's trial.

@@ -18,7 +18,7 @@ from perdure.core.loop import running_loop
 from perdure.model import codec
 from perdure.model.errors import ActivityAborted, OutcomeUnknown, UnstorableValue
 from perdure.model.failure import Failure
-from perdure.model.journal import Completed, Entry, Failed, Retrying
+from perdure.model.journal import Completed, Entry, Failed, Retrying, Tick
 from perdure.model.masking import Metadata
 from perdure.model.times import SECOND
 
@@ -69,6 +69,10 @@ class Attempt(ActivityContext):
     @property
     def metadata(self) -> Metadata:
         return Metadata(self.execution.metadata)
+
+    @property
+    def _tick(self) -> Tick | None:
+        return self.execution.created.tick
 
     def stop(self) -> None:
         """Its outcome, if it still has one, is not recorded."""

@@ -1,6 +1,6 @@
 """The worker's side of the store: being alive, finding work, holding it and giving it back."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Self
 
 import msgspec
@@ -20,18 +20,30 @@ from perdure.model.records import (
     new_token,
 )
 from perdure.model.status import Status
-from perdure.store.sql.dialect import Session
-from perdure.store.sql.ledger import Ledger
+from perdure.store.sql.dialect import Session, T
+from perdure.store.sql.ledger import Ledger, ready_key
 from perdure.store.sql.parts import read_journals, read_mail
 from perdure.store.sql.schema import DEFINITIONS, RUNS, WORKERS, RunRow, WorkerRow
 from perdure.store.sql.transactions import Transactions
 
 # One claim takes runs until their journals add up to this, to bound a worker's memory.
 _CLAIM_BYTES = 32 * 1024 * 1024
+_LIMITS_AND_SCHEDULES = (
+    "SELECT scope, open_at FROM perdure_limits "
+    "UNION ALL SELECT '', MIN(wake_at) FROM perdure_schedules WHERE wake_at IS NOT NULL "
+    "UNION ALL SELECT '', 1 FROM (SELECT id FROM perdure_endings ORDER BY id LIMIT 1) e"
+)
 
 
 def _scope(only: str | None) -> tuple[str, tuple[str, ...]]:
     return ("", ()) if only is None else (" AND (id = ? OR root = ?)", (only, only))
+
+
+def _due(ledger: Ledger, wanted: Wanted) -> tuple[str, tuple[object, ...]]:
+    """A test on `ready`, and all its values but the limit."""
+    scope, scoped = _scope(wanted.only)
+    ready = ready_key(lane_id(wanted.lane), wanted.suspects, wanted.admitted)
+    return f"= ? AND due_at <= ?{scope} ORDER BY due_at LIMIT ?", (ready, ledger.now, *scoped)
 
 
 class Claims(Transactions):
@@ -93,62 +105,81 @@ class Claims(Transactions):
         scope, scoped = _scope(offer.only)
         first = f"(SELECT due_at FROM perdure_runs {{by[ready]}} WHERE ready = %s{scope} "
         first += "ORDER BY due_at LIMIT 1)"
+        keys = "(SELECT 0 FROM perdure_turns WHERE lane = l.lane ORDER BY served_at LIMIT 1)"
+        firsts = ", ".join(first % ready for ready in ("l.lane", "-l.lane", "l.lane - 1"))
         sql = (
-            f"SELECT kind, name, version, queue, priority, {first % 'l.lane'}, {first % '-l.lane'} "
-            "FROM (SELECT id AS lane, kind, name, version, queue, priority FROM perdure_lanes "
-            "WHERE name {in}) l"
+            f"SELECT kind, name, version, queue, priority, flow, {firsts}, {keys} "
+            "FROM (SELECT id AS lane, kind, name, version, queue, priority, flow "
+            "FROM perdure_lanes WHERE name {in}) l"
         )
         names = [*{name for name, _ in offer.workflows}, *offer.activities] or [""]
 
         async def read(session: Session) -> Outlook:
-            at, backlogs = self.now(), []
-            for *fields, due_at, suspects_at in await session.fetch(sql, *scoped, *scoped, names):
-                for suspects, due in enumerate([due_at, suspects_at]):
-                    if due is not None and offer.covers(lane := Lane(*fields)):
-                        backlogs.append(Backlog(lane, due, bool(suspects)))
-            unread = await session.select(
-                RUNS, "WHERE owner = ? AND mail_sent > mail_taken", worker_id
-            )
-            return Outlook(at, backlogs, list((await read_mail(session, unread)).values()))
+            outlook = Outlook(self.now(), [], [])
+            for row in await session.fetch(sql, *scoped * 3, names):
+                due, suspects, admitted, keyed = row[6:]
+                for part, due_at in enumerate([due if keyed is None else 0, suspects, admitted]):
+                    if due_at is not None and offer.covers(lane := Lane(*row[:6])):
+                        outlook.backlogs.append(Backlog(lane, due_at, part == 1, part == 2))
+            for scope, at in await session.fetch(_LIMITS_AND_SCHEDULES):
+                if scope:
+                    outlook.limits[scope] = at
+                elif at is not None:
+                    outlook.fire_at = min(at, outlook.fire_at or at)
+            unread = "WHERE owner = ? AND mail_sent > mail_taken"
+            outlook.mail += (
+                await read_mail(session, await session.select(RUNS, unread, worker_id))
+            ).values()
+            return outlook
 
         return await self._read(read)
 
     async def claim(self, worker_id: str, wanted: Wanted) -> list[Claim]:
-        scope, scoped = _scope(wanted.only)
-        ready = -lane_id(wanted.lane) if wanted.suspects else lane_id(wanted.lane)
-        due = f"= ? AND due_at <= ?{scope} ORDER BY due_at LIMIT ?"
-        count = (
-            f"SELECT COUNT(*) FROM (SELECT 1 FROM perdure_runs {{by[ready]}} WHERE ready {due}) d"
-        )
-        token = new_token()
-        taken: list[tuple[RunRow, bool]] = []
-
-        async def take(session: Session) -> tuple[Ledger, list[Claim]]:
-            ledger, limit = Ledger(session, self.now()), wanted.limit
-            # An earlier try may have been committed, and only its reply lost.
-            if taken and await session.select(
-                RUNS, "WHERE id = ? AND token = ?", taken[0][0].id, token
-            ):
-                return ledger, await self._load(session, taken)
-            taken.clear()
-            values = ready, ledger.now, *scoped
+        async def take(ledger: Ledger) -> list[Claim]:
+            limit = wanted.limit
             if wanted.sharers > 1:
-                waiting = (await session.fetch(count, *values, limit * wanted.sharers))[0][0]
+                due, values = _due(ledger, wanted)
+                rows = f"SELECT 1 FROM perdure_runs {{by[ready]}} WHERE ready {due}"
+                sql = f"SELECT COUNT(*) FROM ({rows}) d"
+                waiting = (await ledger.session.fetch(sql, *values, limit * wanted.sharers))[0][0]
                 limit = -(-waiting // wanted.sharers)
-            size = 0
-            runs = await ledger.lock_where("ready", f"{due} {{skip}}", *values, limit)
-            # A run on its last chance is tried alone, so that the blame is its own.
-            for run in [run for run in runs if run.strikes != LAST_CHANCE] or runs[:1]:
-                if size < _CLAIM_BYTES:
-                    size += run.size
-                    taken.append((run, run.status == Status.PENDING and run.started_at is not None))
-                    ledger.hold(run, worker_id, token)
-            await ledger.save()
-            return ledger, await self._load(session, taken)
+            return await self._hold(
+                ledger, worker_id, await self._lock_ready(ledger, wanted, limit)
+            )
 
-        ledger, claims = await self._write(take)
-        self._committed(ledger)
-        return claims
+        return await self._claiming(take, list)
+
+    async def _claiming(
+        self, work: Callable[[Ledger], Awaitable[T]], claims_of: Callable[[T], list[Claim]]
+    ) -> T:
+        """An earlier try may have been committed, and only its reply lost."""
+        tries: list[T] = []
+
+        async def once(ledger: Ledger) -> T:
+            for claim in claims_of(tries[-1])[:1] if tries else ():
+                held = "WHERE id = ? AND token = ?"
+                if await ledger.session.select(RUNS, held, claim.run_id, claim.token):
+                    return tries[-1]
+            tries.append(await work(ledger))
+            return tries[-1]
+
+        return await self._in_ledger(once)
+
+    @staticmethod
+    async def _lock_ready(ledger: Ledger, wanted: Wanted, limit: int) -> list[RunRow]:
+        due, values = _due(ledger, wanted)
+        runs = await ledger.lock_where("ready", f"{due} {{skip}}", *values, limit)
+        # A run on its last chance is tried alone, so that the blame is its own.
+        return [run for run in runs if run.strikes != LAST_CHANCE] or runs[:1]
+
+    async def _hold(self, ledger: Ledger, worker_id: str, runs: list[RunRow]) -> list[Claim]:
+        taken, size, token = [], 0, new_token()
+        for run in runs:
+            if size < _CLAIM_BYTES:
+                size += run.size
+                taken.append((run, run.status == Status.PENDING and run.started_at is not None))
+                ledger.hold(run, worker_id, token)
+        return await self._load(ledger.session, taken)
 
     async def reload(self, run_id: str, token: int) -> Claim | None:
         async def read(session: Session) -> list[Claim]:
@@ -181,19 +212,17 @@ class Claims(Transactions):
         return {run.id: run.token for run in runs}
 
     async def release(self, tokens: dict[str, int]) -> None:
-        async def hand_on(session: Session) -> Ledger:
-            ledger = Ledger(session, self.now())
+        async def hand_on(ledger: Ledger) -> None:
             await ledger.lock(tokens)
             for run in ledger.runs.values():
                 if run.token == tokens[run.id]:
                     ledger.hand_on(run)
-            await ledger.save()
-            return ledger
 
-        self._committed(await self._write(hand_on))
+        await self._in_ledger(hand_on)
 
     async def reap(self, dead: Sequence[str]) -> int:
-        async def free(session: Session) -> tuple[list[str], Ledger]:
+        async def free(ledger: Ledger) -> tuple[list[str], int]:
+            session = ledger.session
             rows = await session.select(WORKERS, "WHERE id {in} {skip}", list(dead) or [""])
             gone = [row.id for row in rows if not self._peer(row).alive]
             if gone:
@@ -203,19 +232,16 @@ class Claims(Transactions):
                 "SELECT o.owner FROM (SELECT DISTINCT owner FROM perdure_runs "
                 "WHERE owner IS NOT NULL) o WHERE o.owner NOT IN (SELECT id FROM perdure_workers)"
             )
-            ledger = Ledger(session, self.now())
             for (owner,) in owners:
                 for run in await ledger.lock_where("owner", "= ? {skip}", owner):
                     run.strikes += 1
                     ledger.hand_on(run)
-            await ledger.save()
-            return gone, ledger
+            return gone, len(ledger.runs)
 
-        gone, ledger = await self._write(free)
-        self._committed(ledger)
+        gone, freed = await self._in_ledger(free)
         for worker_id in gone:
             await self.database.forget(worker_id)
-        return len(ledger.runs)
+        return freed
 
     async def retire(self, worker_id: str) -> None:
         try:

@@ -2,8 +2,8 @@
 
 Statements are written once, with `?` for a value and these marks: `{in}` tests membership in a
 list value, `{now}` is the database's clock, `{lock}` locks the selected rows, and `{skip}` locks
-them too but passes over those that another transaction holds. `{by[column]}` after the table of
-runs insists on that column's index, where a planner could pass it over.
+them too but passes over those that another transaction holds. `{by[column]}` after the runs
+or schedules insists on that column's index, where a planner could pass it over.
 """
 
 import time

@@ -1,6 +1,7 @@
 """The rows that one transaction changes: locked, changed in memory, and written back in bulk."""
 
 from collections.abc import Container, Iterable, Mapping
+from hashlib import sha256
 from operator import attrgetter
 from typing import Any
 
@@ -20,6 +21,7 @@ from perdure.model.status import FINISHED, PENDING, RUNNING, STOPPED, WAITING, S
 from perdure.model.times import SECOND
 from perdure.store.sql.dialect import Change, Session
 from perdure.store.sql.schema import (
+    ENDINGS,
     INBOX,
     JOURNAL,
     LANES,
@@ -35,6 +37,16 @@ from perdure.store.sql.schema import (
 _PROGRESS = ("seq", "tail", "size", "strikes")
 _STATE = RunRow.__struct_fields__[RunRow.__struct_fields__.index("status") :]
 _SHAPES = [(("id", "rev", "rev", *names), attrgetter(*names)) for names in (_STATE, _PROGRESS)]
+
+
+def ready_key(lane: int, suspects: bool, admitted: bool) -> int:
+    """Runs that are claimed by different rules wait apart. The ids of lanes are odd."""
+    return -lane if suspects else lane - admitted
+
+
+def side_lane(lane: int, name: str) -> int:
+    """A place to wait that no worker polls, until a schedule or a key's turn lets the run out."""
+    return int.from_bytes(sha256(f"{lane} {name}".encode()).digest()[:8]) >> 2
 
 
 class NeedsLocks(Exception):
@@ -54,9 +66,12 @@ class Ledger:
         self.new_lanes: dict[int, Lane] = {}
         # Whether there is now something for a worker to do, or for a waiting client to read.
         self.has_work = self.has_stops = False
+        self._stored_lanes = stored_lanes
+        self._clear()
+
+    def _clear(self) -> None:
         self.changed: dict[str, RunRow] = {}
         self.progressed: dict[str, RunRow] = {}
-        self._stored_lanes = stored_lanes
         self._created: dict[str, RunRow] = {}
         self._journal: list[tuple[Any, ...]] = []
         self._added: dict[Table[Any], list[tuple[Any, ...]]] = {JOURNAL: self._journal}
@@ -84,6 +99,7 @@ class Ledger:
 
     async def save(self) -> None:
         await self.session.apply(self.changes())
+        self._clear()
 
     def changes(self) -> list[Change]:
         """Each update names the revision that it builds on, and leaves a new one."""
@@ -141,7 +157,18 @@ class Ledger:
         # A step that went to another worker is a run too, but not one to list.
         is_step = new.parent is not None and new.lane.kind == "activity"
         name = new.lane.name if new.listed and not is_step else None
-        run = RunRow(run_id, lane, name, new.created_at, new.nonce, 0, new.root, new.parent)
+        run = RunRow(
+            run_id,
+            lane,
+            name,
+            new.created_at,
+            new.nonce,
+            0,
+            new.root,
+            new.parent,
+            new.schedule,
+            new.key,
+        )
         run.parent_step, run.tie = new.parent_step, new.tie
         self.runs[run_id] = self._created[run_id] = run
         if new.searchable:
@@ -161,11 +188,16 @@ class Ledger:
         if run.mail_sent > run.mail_taken and status == WAITING:
             due_at = self.now if due_at is None else min(due_at, self.now)
         run.owner, run.token, run.status, run.due_at = None, 0, status, due_at
+        if run.slot is not None and (run.slot < 0 or status in FINISHED):
+            run.slot, self.has_work = None, True
         if due_at is None:
             run.ready = None
             self.has_stops = self.has_stops or status in STOPPED
+            if run.schedule is not None and status in FINISHED:
+                self.put(ENDINGS, run.id, run.schedule)
+                self.has_work = True
         else:
-            run.ready = -run.lane if run.strikes >= SUSPECT_STRIKES else run.lane
+            run.ready = ready_key(run.lane, run.strikes >= SUSPECT_STRIKES, run.slot is not None)
             self.has_work = self.has_work or due_at < self.now + SECOND
         run.finished_at = self.now if status in FINISHED else None
         self.changed[run.id] = run

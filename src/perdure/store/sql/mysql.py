@@ -15,7 +15,7 @@ from asyncmy.errors import MySQLError
 from perdure.model.errors import InvalidInput, StoreError
 from perdure.model.records import PART_BYTES
 from perdure.store.sql.dialect import Change, Values
-from perdure.store.sql.schema import RUNS, Table
+from perdure.store.sql.schema import RUNS, SCHEDULES, Table
 from perdure.store.sql.server import Clock, Server, ServerSession
 from perdure.store.url import DatabaseUrl
 
@@ -25,7 +25,7 @@ _MARKS = {
     "in": "IN ?",
     # A locking read locks every row that it passes, so it must not scan a small table.
     "by": {"id": "FORCE INDEX (PRIMARY)"}
-    | {index[0]: f"FORCE INDEX ({RUNS.name}_by_{index[0]})" for index in RUNS.indexes},
+    | {i[0]: f"FORCE INDEX ({t.name}_by_{i[0]})" for t in (SCHEDULES, RUNS) for i in t.indexes},
     "now": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
     "lock": "FOR UPDATE",
     "skip": "FOR UPDATE SKIP LOCKED",

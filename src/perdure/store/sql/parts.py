@@ -56,7 +56,9 @@ class Lanes:
         if missing := {run.lane for run in runs} - self.known.keys():
             for row in await session.select(LANES, "WHERE id {in}", list(missing)):
                 kind: Any = row.kind
-                self.known[row.id] = Lane(kind, row.name, row.version, row.queue, row.priority)
+                self.known[row.id] = Lane(
+                    kind, row.name, row.version, row.queue, row.priority, row.flow
+                )
         return self.known
 
     async def records(self, session: Session, runs: Sequence[RunRow]) -> list[RunRecord]:
@@ -77,6 +79,8 @@ class Lanes:
                 run.root or run.id,
                 run.mail_sent,
                 run.mail_taken,
+                run.run_key,
+                run.schedule,
             )
             for run in runs
         ]

@@ -34,7 +34,7 @@ _STREAM_PAGE = 256
 
 async def _first_entry(session: Session, run_id: str) -> tuple[Lane, bytes] | None:
     lanes = await session.fetch(
-        "SELECT l.kind, l.name, l.version, l.queue, l.priority FROM perdure_runs r "
+        "SELECT l.kind, l.name, l.version, l.queue, l.priority, l.flow FROM perdure_runs r "
         "JOIN perdure_lanes l ON l.id = r.lane WHERE r.id = ?",
         run_id,
     )
@@ -101,12 +101,13 @@ class Queries(Transactions):
     async def list_runs(self, wanted: RunFilter) -> list[RunRecord]:
         async def read(session: Session) -> list[RunRecord]:
             tests, values = ["r.name IS NOT NULL"], list[object]()
-            for column in "status", "name", "parent":
+            for column in "status", "name", "parent", "schedule":
                 if (value := getattr(wanted, column)) is not None:
                     tests.append(f"r.{column} = ?")
                     values.append(str(value))
             index = next(
-                (c for c in ("parent", "name", "status") if getattr(wanted, c)), "created_at"
+                (c for c in ("parent", "schedule", "name", "status") if getattr(wanted, c)),
+                "created_at",
             )
             source, created_at = f"perdure_runs r {{by[{index}]}}", "r.created_at"
             for nth, (name, value) in enumerate(wanted.search.items()):

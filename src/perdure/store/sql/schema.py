@@ -29,6 +29,8 @@ class RunRow(Struct, array_like=True, gc=False):
     rev: int
     root: str | None
     parent: str | None
+    schedule: str | None
+    run_key: str | None
     status: Status = Status.PENDING
     parent_step: int = 0
     tie: int = 0
@@ -40,9 +42,11 @@ class RunRow(Struct, array_like=True, gc=False):
     strikes: int = 0
     owner: str | None = None
     token: int = 0
-    # Its lane while it can be claimed, from `due_at` on; negated for a suspect.
+    # Where it waits to be claimed, from `due_at` on: its lane, or a variant of that.
     ready: int | None = None
     due_at: int | None = None
+    # Its lane while it counts against limits; negated where that lasts only while it is held.
+    slot: int | None = None
     started_at: int | None = None
     finished_at: int | None = None
     # Inbox parts sent, and those that are in the journal.
@@ -102,6 +106,52 @@ class LaneRow(Struct, array_like=True):
     version: str
     queue: str
     priority: int
+    flow: int
+
+
+class LimitRow(Struct, array_like=True):
+    scope: str
+    open_at: int
+    limits: Text
+    starts: Text
+
+
+class KeyRow(Struct, array_like=True):
+    """A key that has runs waiting in the side lane `id`."""
+
+    id: int
+    lane: int
+    name: str
+    served_at: int
+
+
+class BounceRow(Struct, array_like=True):
+    """The latest debounced run of one workflow and key."""
+
+    id: str
+    run_id: str
+
+
+class ScheduleRow(Struct, array_like=True):
+    id: str
+    name: str
+    wake_at: int | None
+    spec: Text
+    state: Text
+
+
+class SkipRow(Struct, array_like=True):
+    schedule: str
+    at: int
+    until_at: int
+    reason: Text
+
+
+class EndingRow(Struct, array_like=True):
+    """A scheduled run has ended. A note, so that ending it need not lock the schedule."""
+
+    id: str
+    schedule: str
 
 
 class WorkerRow(Struct, array_like=True):
@@ -168,6 +218,8 @@ RUNS = Table(
         ("ready", "due_at"),
         ("owner",),
         ("parent",),
+        ("slot", "run_key"),
+        ("schedule", "created_at"),
         ("created_at",),
         ("status", "created_at"),
         ("name", "created_at"),
@@ -180,20 +232,17 @@ STREAM = Table("perdure_stream", ChunkRow, ("run_id", "seq"))
 SEARCH = Table("perdure_search", SearchRow, ("run_id", "name"), (("term", "created_at"),))
 GATES = Table("perdure_gates", GateRow, ("run_id", "step"), (("opened_at",),))
 LANES = Table("perdure_lanes", LaneRow, ("id",), (("name",),))
+LIMITS = Table("perdure_limits", LimitRow, ("scope",))
+TURNS = Table("perdure_turns", KeyRow, ("id",), (("lane", "served_at"),))
+BOUNCES = Table("perdure_bounces", BounceRow, ("id",))
+SCHEDULES = Table("perdure_schedules", ScheduleRow, ("id",), (("wake_at",), ("name",)))
+SKIPS = Table("perdure_skips", SkipRow, ("schedule", "at"))
+ENDINGS = Table("perdure_endings", EndingRow, ("id",))
 WORKERS = Table("perdure_workers", WorkerRow, ("id",))
 DEFINITIONS = Table("perdure_definitions", DefinitionRow, ("name", "kind", "version"))
 SCHEMA = Table("perdure_schema", VersionRow, ("version",))
 
 TABLES: tuple[Table[Any], ...] = (
-    RUNS,
-    JOURNAL,
-    INBOX,
-    SEEN,
-    STREAM,
-    SEARCH,
-    GATES,
-    LANES,
-    WORKERS,
-    DEFINITIONS,
-    SCHEMA,
+    *(RUNS, JOURNAL, INBOX, SEEN, STREAM, SEARCH, GATES, LANES, LIMITS, TURNS, BOUNCES),
+    *(SCHEDULES, SKIPS, ENDINGS, WORKERS, DEFINITIONS, SCHEMA),
 )

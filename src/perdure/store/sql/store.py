@@ -1,8 +1,9 @@
 """The store on a SQL database."""
 
-from perdure.store.sql.claims import Claims
+from perdure.store.sql.admission import Admissions
 from perdure.store.sql.queries import Queries
+from perdure.store.sql.scheduling import Scheduling
 
 
-class SqlStore(Claims, Queries):
+class SqlStore(Admissions, Scheduling, Queries):
     """The worker's transactions and the client's, over one set of connections."""

@@ -73,17 +73,25 @@ class Transactions:
         if (verdicts := await self._commit_from_memory(writes, named)) is not None:
             return verdicts
 
-        async def apply(session: Session) -> tuple[Ledger, list[Verdict]]:
-            ledger = Ledger(session, self.now(), self._lanes.known)
+        async def apply(ledger: Ledger) -> list[Verdict]:
             await ledger.lock(named)
             ledger.now = self.now()  # a time taken under the locks orders what they guard
-            verdicts = await Transitions(ledger).apply(writes)
-            await ledger.save()
-            return ledger, verdicts
+            return await Transitions(ledger).apply(writes)
 
-        ledger, verdicts = await self._write(apply)
+        return await self._in_ledger(apply)
+
+    async def _in_ledger(self, work: Callable[[Ledger], Awaitable[T]]) -> T:
+        """One transaction, which saves what `work` has changed in the ledger."""
+
+        async def transact(session: Session) -> tuple[Ledger, T]:
+            ledger = Ledger(session, self.now(), self._lanes.known)
+            result = await work(ledger)
+            await ledger.save()
+            return ledger, result
+
+        ledger, result = await self._write(transact)
         self._committed(ledger)
-        return verdicts
+        return result
 
     async def _commit_from_memory(
         self, writes: Sequence[Write], named: dict[str, bool]
@@ -123,10 +131,13 @@ class Transactions:
             else:
                 remembered.pop(run_id, None)
         if ledger.has_work:
-            self._tell("work")
-            self.database.notify("work")
+            self._announce_work()
         if ledger.has_stops:
             self.database.notify("stop")
+
+    def _announce_work(self) -> None:
+        self._tell("work")
+        self.database.notify("work")
 
     def _write(self, work: Work[T]) -> Awaitable[T]:
         return self._persist(self.database.write, work)

@@ -1,0 +1,223 @@
+"""Flow control: runs of a limited or keyed lane are let in under their limits' row locks.
+
+A run that has been let in has its lane in `slot` until it ends, so slots are counted and not kept:
+none can leak. Keyed runs wait in a side lane per key, and keys take turns.
+"""
+
+from collections.abc import Sequence
+from itertools import starmap
+
+import msgspec
+
+from perdure.model.flow import Limits
+from perdure.model.records import KEYED, Admission, Lane, Turn, Wanted, lane_id
+from perdure.model.status import PENDING
+from perdure.model.times import SECOND, to_seconds
+from perdure.store.sql.claims import Claims
+from perdure.store.sql.ledger import Ledger, side_lane
+from perdure.store.sql.schema import BOUNCES, LIMITS, SEEN, TURNS, KeyRow, LimitRow, RunRow
+from perdure.store.sql.transitions import Transitions
+
+_MOST_SORTED_AT_ONCE = 2000
+_RATE_BUCKETS = 100
+# However often it is started again, a debounced run waits this many quiet periods at most.
+_MOST_DEBOUNCES = 10
+
+
+def _slot(lane: Lane) -> int:
+    """An activity gives its slot back between attempts, and a workflow only at its end."""
+    return lane_id(lane) if lane.kind == "workflow" else -lane_id(lane)
+
+
+class _Scope:
+    """One limit, locked."""
+
+    def __init__(self, row: LimitRow, now: int) -> None:
+        self.row = row
+        self.limits = Limits(**msgspec.json.decode(row.limits))
+        self.lanes: list[int] = []
+        self._now = now
+        self._per = round(to_seconds("per", self.limits.per) * SECOND)
+        # Recent starts, as [time, count], oldest first.
+        self._starts = [s for s in msgspec.json.decode(row.starts) if s[0] + self._per > now]
+
+    async def room(self, ledger: Ledger) -> float:
+        kind, _, name = self.row.scope.partition(" ")
+        where = "queue = ?" if kind == "queue" else f"name = ? AND kind = '{kind}'"
+        lanes = await ledger.session.fetch(
+            f"SELECT kind, name, version, queue, priority, flow FROM perdure_lanes WHERE {where}",
+            name,
+        )
+        self.lanes = [_slot(lane) for lane in starmap(Lane, lanes) if self.row.scope in lane.scopes]
+        room, limits = float("inf"), self.limits
+        if limits.concurrency:
+            sql = "SELECT COUNT(*) FROM perdure_runs {by[slot]} WHERE slot {in}"
+            room = limits.concurrency - (await ledger.session.fetch(sql, self.lanes))[0][0]
+        if limits.rate:
+            room = min(room, limits.rate - sum(count for _, count in self._starts))
+        return room
+
+    def count_starts(self, ledger: Ledger, count: int) -> None:
+        if self.limits.rate and count:
+            starts, bucket = self._starts, self._per // _RATE_BUCKETS or 1
+            # Merged starts all count from the later time, which errs on the safe side.
+            if starts and starts[-1][0] // bucket == self._now // bucket:
+                count += starts.pop()[1]
+            starts.append([self._now, count])
+            is_used_up = sum(count for _, count in starts) >= self.limits.rate
+            open_at = starts[0][0] + self._per if is_used_up else 0
+            row, text = self.row, msgspec.json.encode(starts).decode()
+            ledger.put(LIMITS, row.scope, open_at, row.limits, text)
+
+
+class Admissions(Claims):
+    async def admit(self, worker_id: str, wanted: Wanted) -> Admission:
+        lane = wanted.lane
+
+        async def work(ledger: Ledger) -> Admission:
+            session = ledger.session
+            if lane.flow & KEYED:
+                # Whoever sorts or takes a lane's keyed runs holds the lane.
+                await session.fetch(
+                    "SELECT id FROM perdure_lanes WHERE id = ? {lock}", lane_id(lane)
+                )
+            lock = "WHERE scope {in} ORDER BY scope {lock}"
+            rows = await session.select(LIMITS, lock, list(lane.scopes) or [""])
+            ledger.now = self.now()
+            scopes = [_Scope(row, ledger.now) for row in rows]
+            rooms = [await scope.room(ledger) for scope in scopes]
+            most = int(min([-(-wanted.limit // wanted.sharers), *rooms]))
+            runs, again = list[RunRow](), False
+            if lane.flow & KEYED and not wanted.suspects:
+                if await _sort_by_key(ledger, lane):
+                    return Admission([], [], again=True)
+                runs, again = await _take_turns(ledger, lane, scopes, most, wanted.only)
+            elif most > 0:
+                runs = await self._lock_ready(ledger, wanted, most)
+            claims = await self._hold(ledger, worker_id, runs)
+            for claim in claims:
+                ledger.runs[claim.run_id].slot = _slot(lane)
+            for scope in scopes:
+                scope.count_starts(ledger, len(claims))
+            full = [
+                s.row.scope for s, room in zip(scopes, rooms, strict=True) if room <= len(claims)
+            ]
+            return Admission(claims, full, again)
+
+        return await self._claiming(work, lambda admission: admission.claims)
+
+    async def set_limits(self, limits: dict[str, Limits | None]) -> None:
+        async def work(ledger: Ledger) -> None:
+            rows = await ledger.session.select(LIMITS, "WHERE scope {in}", list(limits))
+            stored = {row.scope: row for row in rows}
+            for scope, value in sorted(limits.items()):
+                old, text = stored.get(scope), msgspec.json.encode(value).decode()
+                if value is None and old:
+                    ledger.remove(LIMITS, scope)
+                    ledger.has_work = True
+                elif value is not None and (old is None or old.limits != text):
+                    ledger.put(LIMITS, scope, 0, text, old.starts if old else "[]")
+                    ledger.has_work = True
+
+        if limits:
+            await self._in_ledger(work)
+
+    async def limits(self) -> dict[str, Limits]:
+        rows = await self._read(lambda session: session.select(LIMITS, ""))
+        return {row.scope: Limits(**msgspec.json.decode(row.limits)) for row in rows}
+
+    async def start_debounced(self, start: Turn) -> str:
+        new = start.new
+        assert new is not None and start.due_at is not None
+        quiet = start.due_at - new.created_at
+        bounce, request = f"{side_lane(0, f'{new.lane.name} {new.key}'):x}", f"start {new.nonce}"
+
+        async def work(ledger: Ledger) -> str:
+            # Of two first starts, one inserts the row and the other tries again.
+            rows = await ledger.session.select(BOUNCES, "WHERE id = ? {lock}", bounce)
+            await ledger.lock([start.run_id, *(row.run_id for row in rows)])
+            run = ledger.runs.get(rows[0].run_id) if rows else None
+            if start.run_id in ledger.runs:
+                return start.run_id
+            if run is not None and await ledger.find(SEEN, run.id, request):
+                return run.id
+            if (
+                run is None
+                or run.started_at is not None
+                or run.status != PENDING
+                or run.lane != lane_id(new.lane)
+            ):
+                await Transitions(ledger).apply([start])
+                (ledger.put if rows else ledger.add)(BOUNCES, bounce, start.run_id)
+                return start.run_id
+            ledger.put(SEEN, run.id, request)
+            run.base, run.size = run.seq, 0
+            ledger.append(run, start.body)
+            ledger.index(run, new.searchable or {})
+            ledger.release(
+                run, PENDING, min(ledger.now + quiet, run.created_at + _MOST_DEBOUNCES * quiet)
+            )
+            return run.id
+
+        return await self._in_ledger(work)
+
+
+async def _sort_by_key(ledger: Ledger, lane: Lane) -> bool:
+    """Move due runs to the side lanes of their keys. True if there are more to move."""
+    key = lane_id(lane)
+    due = "= ? AND due_at <= ? ORDER BY due_at LIMIT ? {skip}"
+    runs = await ledger.lock_where("ready", due, key, ledger.now, _MOST_SORTED_AT_ONCE)
+    keys = {}
+    for run in runs:
+        run.ready = side_lane(key, run.run_key or "")
+        keys[run.ready] = run.run_key or ""
+        ledger.changed[run.id] = run
+    rows = [(side, key, name, ledger.now - 1) for side, name in sorted(keys.items())]
+    await ledger.session.insert(TURNS, rows, if_absent=True)
+    await ledger.save()
+    return len(runs) == _MOST_SORTED_AT_ONCE
+
+
+async def _take_turns(
+    ledger: Ledger, lane: Lane, scopes: Sequence[_Scope], most: int, only: str | None
+) -> tuple[list[RunRow], bool]:
+    """One run from each key in turn, starting with the key that has gone longest without.
+
+    Also whether some keys turned out to have none, and took the place of others.
+    """
+    if most <= 0:
+        return [], False
+    per_key = [scope for scope in scopes if scope.limits.per_key]
+    taken = "(SELECT COUNT(*) FROM perdure_runs {by[slot]} WHERE slot {in} AND run_key = k.name)"
+    tests = "".join(f" AND {taken} < ?" for _ in per_key)
+    counts = "".join(f", {taken}" for _ in per_key)
+    rows = await ledger.session.fetch(
+        f"SELECT id, lane, name, served_at{counts} FROM perdure_turns k WHERE lane = ?{tests} "
+        "ORDER BY served_at LIMIT ?",
+        *(scope.lanes for scope in per_key),
+        lane_id(lane),
+        *(value for scope in per_key for value in (scope.lanes, scope.limits.per_key)),
+        most,
+    )
+    share, queues, emptied = -(-most // (len(rows) or 1)), [], False
+    for row in rows:
+        key = KeyRow(*row[:4])
+        room = min(
+            [share, *((s.limits.per_key or 0) - n for s, n in zip(per_key, row[4:], strict=True))]
+        )
+        waiting = await ledger.lock_where(
+            "ready", "= ? ORDER BY due_at LIMIT ? {lock}", key.id, max(room, 1)
+        )
+        waiting.sort(key=lambda run: run.due_at or 0)
+        if not waiting:
+            ledger.remove(TURNS, key.id)
+            emptied = True
+        queues.append(
+            (key, [run for run in waiting[: max(room, 0)] if only in (None, run.id, run.root)])
+        )
+    turns = [(key, runs[nth]) for nth in range(share) for key, runs in queues if nth < len(runs)][
+        :most
+    ]
+    for order, (key, _) in enumerate(turns):
+        ledger.put(TURNS, key.id, key.lane, key.name, ledger.now + order)
+    return [run for _, run in turns], emptied
