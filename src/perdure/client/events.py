@@ -133,7 +133,8 @@ class Trail:
     def _of_step(
         self, entry: Called | Completed | Failed | Retrying | Abandoned
     ) -> _Described | None:
-        call = self._calls[entry.step]
+        if (call := self._calls.get(entry.step)) is None:
+            return None  # a damaged journal still shows what it can
         data: dict[str, Any] = {"step_id": call.step, "name": call.name}
         if call.kind in (Kind.SAGA, Kind.REPAIR):
             return None
