@@ -10,7 +10,6 @@ from perdure.authoring.calls import preview
 from perdure.authoring.messages import reject
 from perdure.core.execution import Execution
 from perdure.model import codec
-from perdure.model.errors import InvalidInput
 from perdure.model.exceptions import readable
 from perdure.model.journal import NULL, Kind
 from perdure.model.times import SECOND
@@ -35,9 +34,9 @@ async def wait_for_decision(
             if request.form is not None and (decision.approved or decision.data is not None):
                 data = {} if decision.data is None else decision.data
                 decision.data = fit(data, request.form, "data")
-        except InvalidInput as error:
+        except Exception as error:
             # A schema cannot say all that a class checks, so the gate opens again.
-            reject(execution, name, str(error))
+            reject(execution, name, error)
         else:
             return decision
 
@@ -52,4 +51,8 @@ def _open(execution: Execution, name: str, timeout: str, request: Request) -> Aw
 def _read(form: Any, data: Raw) -> Decision:
     if data == NULL:
         return Decision(approved=False, timed_out=True)
-    return Decision(**codec.load(data, Any if form is None else form, strict=False))
+    # The hint mentions the form, so that its class is found, but the whole decision cannot fit it.
+    hint = Any if form is None else tuple.__class_getitem__((form,))
+    fields = codec.load(data, hint, strict=False)
+    del fields["at"]
+    return Decision(**fields)

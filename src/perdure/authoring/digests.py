@@ -1,13 +1,48 @@
 """Digests of long lists that grow from call to call, such as an agent's conversation."""
 
-from copy import deepcopy
+from collections.abc import Callable
 from hashlib import sha256
+from operator import attrgetter
 from typing import Any
 
 from perdure.model import codec
+from perdure.model.classes import record_fields
 
 LONG = 32
 _MOST_REMEMBERED = 8
+
+
+class _Like:
+    """Equal only to what is stored as the same value. To `==`, 1, 1.0 and True are all one."""
+
+    __slots__ = ("_cls", "_seen", "_view")
+
+    def __init__(self, cls: type, view: Callable[[Any], Any], seen: Any) -> None:
+        self._cls, self._view, self._seen = cls, view, seen
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is self._cls and self._seen == self._view(other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+def _likeness(value: Any) -> Any:
+    """A copy to compare with later, which leaves text, lists and dicts to the fast built-ins."""
+    cls = type(value)
+    if cls is str or value is None:
+        return value
+    if cls is list:
+        return [_likeness(item) for item in value]
+    if cls is dict and all(type(key) is str for key in value):
+        return {key: _likeness(item) for key, item in value.items()}
+    if cls is tuple:
+        return tuple(map(_likeness, value))
+    if cls is int or cls is bool:
+        return _Like(cls, int, value)
+    if (fields := record_fields(cls)) and getattr(value, "__pydantic_extra__", None) is None:
+        parts = attrgetter(*fields)
+        return _Like(cls, parts, _likeness(parts(value)))
+    return _Like(cls, codec.canonical, codec.canonical(value))
 
 
 class _Prefix:
@@ -18,13 +53,13 @@ class _Prefix:
 
     def starts(self, value: list[Any]) -> bool:
         count = len(self.items)
-        return count <= len(value) and value[:count] == self.items
+        return count <= len(value) and self.items == value[:count]
 
     def extend(self, value: list[Any]) -> None:
         added = value[len(self.items) :]
         if added:
             data = codec.canonical(added)[1:-1]
-            self.items += added if codec.SIMPLE.issuperset(map(type, added)) else deepcopy(added)
+            self.items += _likeness(added)
             self.state.update(data + b",")
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, overload
 from msgspec import Raw
 
 from perdure.authoring.signature import Signature
-from perdure.core.execution import Execution
+from perdure.core.execution import ContinueAsNew, Execution
 from perdure.model import codec
 from perdure.model.errors import InvalidInput, PerdureError, did_you_mean
 from perdure.model.failure import Failure
@@ -105,20 +105,23 @@ class Inbox:
         self._execution = execution
         self._handlers = handlers
         self._instance = instance
-        self._unread: dict[str, deque[tuple[int, Message]]] = defaultdict(deque)
+        # Under None are those that came too late for their handlers.
+        self._unread: dict[str | None, deque[tuple[int, Message]]] = defaultdict(deque)
         self._received = 0
         self._running: set[asyncio.Task[None]] = set()
+        self._closing = False
         for message in execution.early_messages:
             self.receive(message)
 
     def receive(self, message: Message) -> None:
-        if type(message) is UpdateRequested or ("signal", message.name) in self._handlers:
+        has_handler = type(message) is UpdateRequested or ("signal", message.name) in self._handlers
+        if has_handler and not self._closing:
             task = self._execution.loop.create_task(self._handle(message))
             self._running.add(task)
             task.add_done_callback(self._running.discard)
         else:
             self._received += 1
-            self._unread[message.name].append((self._received, message))
+            self._unread[None if has_handler else message.name].append((self._received, message))
 
     def unread(self) -> list[Message]:
         numbered = (item for messages in self._unread.values() for item in messages)
@@ -135,16 +138,19 @@ class Inbox:
             _, message = messages.popleft()
             try:
                 return fit(codec.load(message.value, hint, strict=False), hint, f"signal {name!r}")
-            except InvalidInput as error:
-                reject(self._execution, name, str(error))
+            except Exception as error:  # a class's own check may raise anything
+                reject(self._execution, name, error)
 
     def ask(self, name: str, data: Raw) -> Any:
         handler = find_handler(self._handlers, "query", name, self._execution.name)
         return handler.call(self._instance, data)
 
     async def let_handlers_finish(self) -> None:
-        """Those that are in the middle of steps. One that only waits is cancelled with the run."""
-        execution = self._execution
+        """Those that are in the middle of steps. One that only waits is cancelled with the run.
+
+        No new one begins, since what it changed could not reach the next generation's input.
+        """
+        execution, self._closing = self._execution, True
 
         def settled() -> bool:
             calls = [*execution.pending.values(), *execution.asked]
@@ -165,22 +171,23 @@ class Inbox:
                 answer = await answer
             if request_id is not None:
                 execution.record(Answered(execution.now, request_id, Raw(codec.dump(answer))))
-        except (Exception, asyncio.CancelledError) as caught:
+        except (Exception, asyncio.CancelledError, ContinueAsNew) as caught:
             error: BaseException = caught
-            if not isinstance(caught, Exception):
+            if isinstance(caught, ContinueAsNew):
+                error = PerdureError("continue_as_new must be called from run(), not a handler")
+            elif not isinstance(caught, Exception):
                 error = PerdureError(f"the run ended before its {kind} {message.name!r} did")
-            failure = Failure.of(error)
             if request_id is None:
-                reject(execution, message.name, failure.summary)
+                reject(execution, message.name, error)
             else:
-                execution.record(Answered(execution.now, request_id, failure=failure))
+                execution.record(Answered(execution.now, request_id, failure=Failure.of(error)))
 
 
 _WAITS = TIMERS | {Kind.APPROVAL}
 
 
-def reject(execution: Execution, name: str, reason: str) -> None:
-    reason = execution.metadata.scrub(reason)
+def reject(execution: Execution, name: str, error: BaseException) -> None:
+    reason = execution.metadata.scrub(Failure.of(error).summary)
     execution.record(Rejected(execution.now, name, reason))
     if not execution.replaying:
         log.warning("run %s rejected %r: %s", execution.run_id, name, reason)

@@ -9,7 +9,7 @@ import click
 from perdure import InvalidInput, PerdureError
 from perdure.cli.options import database_option
 from perdure.cli.output import note, printable
-from perdure.cli.verbs import control, history, inspect, run, start, worker
+from perdure.cli.verbs import control, history, inspect, messages, people, run, start, worker
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -24,6 +24,13 @@ VERBS = [
     history.workers,
     control.cancel,
     control.resume,
+    control.fork,
+    messages.signal,
+    messages.query,
+    messages.update,
+    messages.stream,
+    people.approvals,
+    people.approve,
 ]
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from collections.abc import Iterable
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -11,6 +12,8 @@ from types import ModuleType
 from perdure import InvalidInput
 from perdure.authoring.definition import Definition, definition_of
 from perdure.authoring.registry import registry
+from perdure.cli.logs import configure_logging
+from perdure.cli.output import stdout_reserved
 from perdure.model.errors import did_you_mean
 from perdure.model.exceptions import error_message
 
@@ -31,6 +34,14 @@ def import_source(source: str) -> ModuleType:
         if isinstance(error, InvalidInput):
             raise
         raise InvalidInput(f"cannot import {source} from {os.getcwd()}: {error}") from None
+
+
+def import_sources(sources: Iterable[str]) -> None:
+    """What `--import-workflows` names, for a verb whose stdout is parsed."""
+    configure_logging()
+    with stdout_reserved():
+        for source in sources:
+            import_source(source)
 
 
 def import_target(target: str) -> Definition:

@@ -16,7 +16,7 @@ from perdure.cli.output import count, local_time, printable
 from perdure.cli.progress import Report, print_lines
 
 _MOST_SHOWN = 8
-_TROUBLE = ("_failed", "_retrying")
+_TROUBLE = ("_failed", "_retrying", "_rejected", "_timed_out", "_undoing")
 
 
 class _Board:
@@ -33,15 +33,17 @@ class _Board:
     def update(self, events: list[Event]) -> None:
         for event in events:
             kind, data = event.event_type, event.event_data
-            if (step := data.get("step_id")) is None:
+            if (step := data.get("step_id")) is None or kind == "step_delegated":
                 continue
             if due := data.get("due_at") or data.get("retry_at"):
                 self._open[step] = f"{data['name']} waits until {local_time(due)}"
+            elif kind == "approval_requested":
+                self._open[step] = f"{data['name']} waits for approval {data['message']}"
             elif kind.endswith("_started"):
                 self._open[step] = f"{data['name']} {data.get('arguments', '')}"
             else:
                 self._open.pop(step, None)
-                self._done += kind.endswith("_completed")
+                self._done += kind.endswith(("_completed", "_decided"))
         lines = [printable(line) for line in islice(self._open.values(), _MOST_SHOWN)]
         if more := len(self._open) - len(lines):
             lines.append(f"and {more:,} more")

@@ -30,16 +30,23 @@ def database_url() -> str | None:
     return click.get_current_context().meta.get(_DATABASE)
 
 
+def _parse(what: str, text: str) -> tuple[str, Any]:
+    """JSON, @FILE or - for stdin: what to call it in an error, and its value."""
+    if text == "-" or text.startswith("@"):
+        what = f"{what} {text}"
+        text = _read(text, what)
+    return what, codec.parse_json(text, what)
+
+
+def _json_value(_: click.Context, parameter: click.Parameter, text: str | None) -> Any:
+    what = parameter.opts[0] if isinstance(parameter, click.Option) else "the value"
+    return None if text is None else _parse(what, text)[1]
+
+
 def _json_object(
-    _: click.Context, option: click.Parameter, value: str | None
+    _: click.Context, option: click.Parameter, text: str | None
 ) -> dict[str, Any] | None:
-    if value is None:
-        return None
-    what = option.opts[0]
-    if value == "-" or value.startswith("@"):
-        what = f"{what} {value}"
-        value = _read(value, what)
-    return as_object(what, codec.parse_json(value, what))
+    return None if text is None else as_object(*_parse(option.opts[0], text))
 
 
 def _read(source: str, what: str) -> str:
@@ -64,6 +71,9 @@ def _seconds(_: click.Context, option: click.Parameter, value: str | None) -> fl
 
 
 json_object_option = partial(click.option, metavar="JSON", callback=_json_object)
+json_value_option = partial(click.option, metavar="JSON", callback=_json_value)
+value_argument = click.argument("value", metavar="[JSON]", required=False, callback=_json_value)
+run_argument = click.argument("run_id", metavar="RUN")
 duration_option = partial(click.option, metavar="DURATION", callback=_seconds)
 database_option = click.option(
     "--db",
@@ -88,5 +98,9 @@ import_option = click.option(
 )
 
 
-def verb(name: str | None = None) -> Callable[[Callable[..., None]], click.Command]:
-    return lambda function: database_option(click.command(name)(function))
+def verb(
+    name: str | None = None, **settings: Any
+) -> Callable[[Callable[..., None]], click.Command]:
+    return lambda function: database_option(
+        click.command(name, context_settings=settings)(function)
+    )

@@ -123,3 +123,7 @@ def shorten(text: str | None, most: int = 100) -> str | None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def versioned(name: str, version: str | None) -> str:
+    return f"{name} (version {version})" if version else name

@@ -9,6 +9,15 @@ from perdure import Event, StepInfo
 from perdure.cli.output import local_time, note, printable, shorten
 
 Report = Callable[[list[Event]], None]
+_ALSO_SHOWN = {
+    "workflow_retrying",
+    "workflow_continued",
+    "signal_received",
+    "update_received",
+    "update_failed",
+    "message_rejected",
+    "saga_undoing",
+}
 
 
 @contextmanager
@@ -28,7 +37,7 @@ def print_lines(events: list[Event]) -> None:
         printable(f"{event.timestamp.astimezone():%T} {event.event_type} {details(event)}").rstrip()
         for event in events
         # The verb itself tells how the run begins and ends.
-        if "step_id" in event.event_data or event.event_type == "workflow_retrying"
+        if "step_id" in event.event_data or event.event_type in _ALSO_SHOWN
     ]
     if lines:
         note("\n".join(lines))
@@ -40,7 +49,7 @@ def details(event: Event) -> str:
     if data.get("attempt") == 1:
         del data["attempt"]
     for key, value in data.items():
-        if value:
+        if value or value is False:
             text = local_time(value) if isinstance(value, datetime) else shorten(str(value), 200)
             words.append(f"{key}={text}")
     return " ".join(words)

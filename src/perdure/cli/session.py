@@ -81,3 +81,7 @@ def command(*words: str) -> str:
     if url is not None:
         words = "--db", url if parse_url(url).dialect == "sqlite" else "URL", *words
     return f"`{shlex.join(['perdure', *words])}`"
+
+
+def how_to_decide(run_id: str) -> str:
+    return f"To decide: {command('approve', run_id, '--approve')}, or --reject."

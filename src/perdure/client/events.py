@@ -74,7 +74,7 @@ class Trail:
             self._calls[entry.step] = entry
             return self._of_step(entry)
         elif not self._copying:
-            if isinstance(entry, Called | Completed | Failed | Retrying | Abandoned):
+            if isinstance(entry, Called | Completed | Failed | Retrying | Abandoned | Delegated):
                 return self._of_step(entry)
             return self._of_run(entry)
         return None
@@ -101,7 +101,8 @@ class Trail:
             case Patched():
                 return "patch_applied", {"change_id": entry.change}
             case Indexed():
-                return "searchable_set", dict(entry.values)
+                values = {k: v and self._metadata.scrub(v) for k, v in entry.values.items()}
+                return "searchable_set", {"values": values}
             case Undoing():
                 return "saga_undoing", {}
             case Ended(status=Status.PENDING):
@@ -110,8 +111,6 @@ class Trail:
                 return "workflow_started", {}
             case CancelRequested():
                 return "cancel_requested", {}
-            case Delegated():
-                return "step_delegated", {"step_id": entry.step, "child_run_id": entry.child}
             case Recovered():
                 return "workflow_recovered", {"worker": entry.worker}
             case Suspended():
@@ -131,11 +130,13 @@ class Trail:
         return None
 
     def _of_step(
-        self, entry: Called | Completed | Failed | Retrying | Abandoned
+        self, entry: Called | Completed | Failed | Retrying | Abandoned | Delegated
     ) -> _Described | None:
         if (call := self._calls.get(entry.step)) is None:
-            return None  # a damaged journal still shows what it can
+            return None  # from before `continue_as_new`, or in a damaged journal
         data: dict[str, Any] = {"step_id": call.step, "name": call.name}
+        if isinstance(entry, Delegated):
+            return "step_delegated", data | {"child_run_id": entry.child}
         if call.kind in (Kind.SAGA, Kind.REPAIR):
             return None
         if call.kind is Kind.APPROVAL and type(entry) is Called:
@@ -145,8 +146,10 @@ class Trail:
             if entry.value == NULL:
                 return "approval_timed_out", data
             decision = codec.stored_to_json(entry.value)
+            decision["decided_at"] = to_datetime(decision.pop("at"))
             comment = decision["comment"] and self._metadata.scrub(decision["comment"])
-            form = self._preview(Raw(codec.dump(decision["data"])))
+            form = decision["data"]
+            form = None if form is None else self._preview(Raw(codec.dump(form)))
             return "approval_decided", data | decision | {"comment": comment, "data": form}
         if call.kind in TIMERS:
             if type(entry) is Called:

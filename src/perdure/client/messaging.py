@@ -192,6 +192,11 @@ class Messaging(ClientBase):
         await link.batcher.write(first_turn(ask_id, new, encode_entries([created]), 0))
         try:
             _, last = await self._wait(ask_id, limit)
+        except TimeoutError:
+            why = await self._hold_up(ask_id) or "no worker was free"
+            raise TimeoutError(
+                f"after {limit:g}s, the query {name!r} of run {run.run_id} has no answer: {why}"
+            ) from None
         finally:
             link.batcher.submit(Forget(ask_id), lambda _: None)
         if type(last) is not Ended:
@@ -264,6 +269,8 @@ class Messaging(ClientBase):
             "by": None if by is None else check_name("by", by),
             "comment": None if comment is None else readable(str(comment)),
             "data": data,
+            # The entry's own time becomes that at which a worker takes it in.
+            "at": link.store.now(),
         }
         outcome = Completed(link.store.now(), gate.step, Raw(codec.dump(decision)))
         send = Send(run_id, f"{new_token():x}", True, encode_entries([outcome]), gate.step)

@@ -24,7 +24,15 @@ async def answer_question(
 ) -> None:
     question = created.question
     assert question is not None
-    found = await host.link.store.read_journal(question.run_id)
+
+    def fail(error: BaseException) -> None:
+        done(Ended(host.now(), Status.FAILED, failure=Failure.of(error)))
+
+    try:
+        found = await host.link.store.read_journal(question.run_id)
+    except Exception as error:
+        fail(error)
+        return
 
     def watch(execution: Execution) -> None:
         host.watchdog.watched = execution
@@ -39,7 +47,7 @@ async def answer_question(
             finally:
                 host.watchdog.leave()
         except (Exception, Interrupted) as error:
-            done(Ended(host.now(), Status.FAILED, failure=Failure.of(error)))
+            fail(error)
         else:
             done(Ended(host.now(), Status.SUCCESS, Raw(data)))
 

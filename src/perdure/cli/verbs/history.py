@@ -5,9 +5,9 @@ from typing import TypeVar
 
 import click
 
-from perdure import Client, DefinitionInfo, RunInfo, WorkerInfo
+from perdure import Client, DefinitionInfo, InvalidInput, RunInfo, WorkerInfo
 from perdure.cli.options import json_option, verb
-from perdure.cli.output import note, shorten, show_json, show_table, took
+from perdure.cli.output import note, shorten, show_json, show_table, took, versioned
 from perdure.cli.session import with_client
 
 T = TypeVar("T")
@@ -24,17 +24,47 @@ def show_list(
         note(if_empty)
 
 
+def _search_terms(_: click.Context, __: click.Parameter, terms: Sequence[str]) -> dict[str, str]:
+    search: dict[str, str] = {}
+    for term in terms:
+        key, equals, value = term.partition("=")
+        if not (key and equals):
+            raise InvalidInput(f"--where takes KEY=VALUE, not {term!r:.60}")
+        if search.setdefault(key, value) != value:
+            raise InvalidInput(f"--where gives {key!r:.60} two values, and a run has only one")
+    return search
+
+
 @verb("list")
 @click.argument("name", required=False)
 @click.option("--status", metavar="STATUS", help="Only runs with this status, in any case.")
+@click.option(
+    "--where",
+    "search",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=_search_terms,
+    help="Only runs with this searchable value. Repeatable.",
+)
+@click.option("--parent", metavar="RUN", help="Only the children of this run.")
 @click.option("--limit", type=int, default=100, show_default=True, help="The most runs to list.")
 @click.option("--before", metavar="RUN", help="The last run of the previous page.")
 @json_option
 def list_runs(
-    name: str | None, status: str | None, limit: int, before: str | None, as_json: bool
+    name: str | None,
+    status: str | None,
+    search: dict[str, str],
+    parent: str | None,
+    limit: int,
+    before: str | None,
+    as_json: bool,
 ) -> None:
     """List runs, newest first, of all workflows or of NAME."""
-    runs = with_client(lambda c: c.list_workflows(status, name, limit=limit, before=before))
+    runs = with_client(
+        lambda c: c.list_workflows(
+            status, name, search=search, parent_run_id=parent, limit=limit, before=before
+        )
+    )
     show_list(runs, as_json, _run_columns, "No runs.")
     if len(runs) == limit and not as_json:
         note(f"For older runs, add --before {runs[-1].run_id}")
@@ -43,7 +73,7 @@ def list_runs(
 def _run_columns(run: RunInfo) -> dict[str, object]:
     return {
         "RUN": run.run_id,
-        "WORKFLOW": run.workflow_name,
+        "WORKFLOW": versioned(run.workflow_name, run.version),
         "STATUS": run.status,
         "CREATED": run.created_at,
         "TOOK": took(run.started_at, run.finished_at),
@@ -62,7 +92,7 @@ def workflows(as_json: bool) -> None:
 def _definition_columns(info: DefinitionInfo) -> dict[str, object]:
     required, names = info.input_schema.get("required", ()), info.input_schema.get("properties", ())
     return {
-        "NAME": info.name,
+        "NAME": versioned(info.name, info.version),
         "KIND": info.kind,
         "QUEUE": info.queue,
         "INPUT": ", ".join(name if name in required else f"[{name}]" for name in names),

@@ -4,9 +4,18 @@ import click
 
 from perdure import RunStatus, Status, StepInfo
 from perdure.cli.options import json_option, verb
-from perdure.cli.output import as_json_text, printable, shorten, show, show_json, show_table, took
+from perdure.cli.output import (
+    as_json_text,
+    printable,
+    shorten,
+    show,
+    show_json,
+    show_table,
+    took,
+    versioned,
+)
 from perdure.cli.progress import details
-from perdure.cli.session import with_client
+from perdure.cli.session import how_to_decide, with_client
 from perdure.model import codec
 from perdure.model.status import FINISHED
 
@@ -27,6 +36,8 @@ def status(run_id: str, as_json: bool) -> None:
     if run.steps:
         show("")
         _show_steps(run.steps)
+    if any(step.kind == "approval" and step.status is Status.WAITING for step in run.steps):
+        show("\n" + printable(how_to_decide(run_id)))
     # A traceback ends with the error, and a suspension's reason has several lines.
     if explanation := run.traceback or (run.status is Status.SUSPENDED and run.error):
         show("\n" + printable(explanation.rstrip(), lines=True))
@@ -35,7 +46,9 @@ def status(run_id: str, as_json: bool) -> None:
 def _facts(run: RunStatus) -> dict[str, object]:
     return {
         "Run": run.run_id,
-        "Workflow": run.workflow_name,
+        "Workflow": versioned(run.workflow_name, run.version),
+        "Parent": run.parent_run_id,
+        "Forked from": run.forked_from,
         "Status": run.status,
         "Cancel": run.cancel_requested and run.status not in FINISHED and "requested",
         "Waiting for": run.waiting_for,
@@ -46,10 +59,16 @@ def _facts(run: RunStatus) -> dict[str, object]:
         "Took": took(run.started_at, run.finished_at),
         "Retries": run.retry_count and f"{run.retry_count} of {run.max_retries}",
         "Input": shorten(as_json_text(run.input_data), 500),
+        "Searchable": run.searchable and as_json_text(run.searchable),
         "Metadata": run.metadata and as_json_text(run.metadata),
         "Result": run.status is Status.SUCCESS and shorten(as_json_text(run.result), 500),
         "Error": run.status is not Status.SUSPENDED and shorten(run.error, 500),
     }
+
+
+def _step_detail(step: StepInfo) -> str | None:
+    detail = shorten(step.error or step.arguments)
+    return f"run {step.child_run_id} {detail}" if step.child_run_id else detail
 
 
 def _show_steps(steps: list[StepInfo]) -> None:
@@ -60,11 +79,11 @@ def _show_steps(steps: list[StepInfo]) -> None:
     rows = [
         (
             step.step_id,
-            step.name,
+            step.name if step.kind in ("activity", step.name) else f"{step.kind} {step.name}",
             step.status,
             step.attempts,
             took(step.started_at, step.finished_at),
-            shorten(step.error or step.arguments),
+            _step_detail(step),
         )
         for step in shown
     ]

@@ -17,7 +17,7 @@ from perdure.cli.logs import configure_logging, leave_out_ending
 from perdure.cli.options import database_url, input_option, metadata_option, verb
 from perdure.cli.output import count, local_time, note, printable, show_json, stdout_reserved
 from perdure.cli.progress import progress
-from perdure.cli.session import command, with_client
+from perdure.cli.session import command, how_to_decide, with_client
 from perdure.cli.verbs.start import result_of, start_run
 from perdure.client.starting import new_run_id
 from perdure.model.status import STOPPED
@@ -77,6 +77,8 @@ async def _run(
         if earlier is not None:
             await anext(batches)
             note(f"Going on with run {run_id} of {definition.name}.")
+            if await client.list_approvals(run_id=run_id, limit=1):
+                note(printable(how_to_decide(run_id)))
         async with _serving(run_id, again):
             if earlier is None:
                 await start()  # beside the worker, so that no other takes it first
@@ -84,6 +86,8 @@ async def _run(
             with progress(definition.name, earlier.steps if earlier else []) as report:
                 async for events in batches:
                     report(events)
+                    if any(event.event_type == "approval_requested" for event in events):
+                        note(printable(how_to_decide(run_id)))
     result = await result_of(client, run_id, f", then {again}")
     note(await _summary(client, run_id, earlier, time.monotonic() - began))
     return result

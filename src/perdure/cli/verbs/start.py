@@ -14,10 +14,9 @@ from perdure import (
     WorkflowError,
     WorkflowFailed,
 )
-from perdure.cli.importing import import_source
-from perdure.cli.logs import configure_logging
+from perdure.cli.importing import import_sources
 from perdure.cli.options import duration_option, import_option, input_option, metadata_option, verb
-from perdure.cli.output import note, printable, show, show_json, stdout_reserved
+from perdure.cli.output import note, printable, show, show_json
 from perdure.cli.session import command, with_client
 from perdure.model import codec
 
@@ -32,15 +31,13 @@ from perdure.model import codec
 @metadata_option
 @click.option("--queue", metavar="NAME", help="Instead of the workflow's own queue.")
 @click.option("--priority", type=int, default=0, help="From -1000 to 1000; higher goes first.")
+@click.option("--version", metavar="VERSION", help="Instead of the latest version.")
 @import_option
 def start(
     name: str, input_data: object, wait: bool, imports: tuple[str, ...], **options: Any
 ) -> None:
     """Start a run for workers to serve, and print its id."""
-    configure_logging()
-    with stdout_reserved():
-        for source in imports:
-            import_source(source)
+    import_sources(imports)
 
     async def work(client: Client) -> None:
         run_id = await start_run(client, name, input_data, **options)
