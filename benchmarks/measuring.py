@@ -10,6 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 STEPS = 3
 WARM_UP_RUNS = 5
+# How long a run has been waiting when its signal comes.
+SETTLE_SECONDS = 0.02
 READY = "ready"
 
 # What each database must answer on an engine's own connection: every commit is synced to disk.
@@ -48,12 +50,13 @@ def command(engine: str, function: str, *arguments: object) -> list[str]:
 
 
 @contextmanager
-def worker_process(engine: str, url: str) -> Iterator[None]:
+def worker_process(engine: str, url: str) -> Iterator[int]:
+    """Yields its process id."""
     with subprocess.Popen(
         command(engine, "serve", url), cwd=ROOT, stdout=subprocess.PIPE, text=True
     ) as worker:
         try:
             expect("the worker's greeting", worker.stdout.readline().strip(), READY)
-            yield
+            yield worker.pid
         finally:
             worker.kill()

@@ -32,6 +32,8 @@ WORKLOADS = {
     "chain": Workload("steps/s", 1000, sqlite=3, postgresql=2),
     # One run with all its steps at once.
     "fanout": Workload("steps/s", 1000, sqlite=15, postgresql=10),
+    # From sending a signal to a run that waits for it, to holding that run's result.
+    "signal": Workload("ms, median", 100, sqlite=4, postgresql=4),
     # Durable starts with no worker.
     "enqueue": Workload("starts/s", 2000, sqlite=8, postgresql=6),
     # One process starts runs of three steps and collects their results; another runs them.

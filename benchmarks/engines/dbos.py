@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from statistics import median
@@ -14,6 +15,7 @@ from dbos import DBOS, DBOSClient
 from benchmarks.measuring import (
     DURABLE,
     READY,
+    SETTLE_SECONDS,
     STEPS,
     WARM_UP_RUNS,
     Stopwatch,
@@ -27,6 +29,8 @@ from benchmarks.measuring import (
 THREADS = {"sqlite": 1, "postgresql": 3}
 FANOUT_THREADS = 2
 POLL_SECONDS = 0.01
+# On SQLite, DBOS polls for signals; this is the shortest pause that it allows.
+SIGNAL_POLL_SECONDS = 0.001
 QUEUED = {"workflow_name": "in_sequence", "queue_name": "benchmark"}
 
 
@@ -52,6 +56,11 @@ async def at_once(steps):
     return await asyncio.gather(*map(add_one_async, range(steps)))
 
 
+@DBOS.workflow()
+def signalled():
+    return DBOS.recv("go") + 1
+
+
 @sqlalchemy.event.listens_for(sqlalchemy.Pool, "connect")
 def use_wal(connection, _):
     if isinstance(connection, sqlite3.Connection):
@@ -67,7 +76,7 @@ def check_durability(dbos, url):
 
 
 @contextmanager
-def launched(url, threads=8):
+def launched(url, threads=8, **settings):
     dbos = DBOS(
         config={
             "name": "benchmark",
@@ -77,6 +86,7 @@ def launched(url, threads=8):
             "max_executor_threads": threads,
             "sys_db_pool_size": 8,
             "db_engine_kwargs": {"pool_pre_ping": False},
+            **settings,
         }
     )
     DBOS.launch()
@@ -139,6 +149,20 @@ def fanout(url, size):
     with launched(url, FANOUT_THREADS):
         # Not `uvloop.run`, which would shut down the executor that DBOS lends to the loop.
         return uvloop.new_event_loop().run_until_complete(timed())
+
+
+def signal(url, size):
+    seconds = []
+    with launched(url, notification_listener_polling_interval_sec=SIGNAL_POLL_SECONDS):
+        for x in range(size):
+            handle = DBOS.start_workflow(signalled)
+            time.sleep(SETTLE_SECONDS)
+            with Stopwatch() as watch:
+                DBOS.send(handle.workflow_id, x, "go")
+                result = handle.get_result()
+            expect("the result", result, x + 1)
+            seconds.append(watch.seconds)
+    return median(seconds) * 1000
 
 
 def enqueue(url, size):

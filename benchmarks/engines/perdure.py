@@ -7,6 +7,7 @@ from statistics import median
 from benchmarks.measuring import (
     DURABLE,
     READY,
+    SETTLE_SECONDS,
     STEPS,
     WARM_UP_RUNS,
     Stopwatch,
@@ -15,7 +16,7 @@ from benchmarks.measuring import (
     kind_of,
     worker_process,
 )
-from perdure import Client, Worker, activity, workflow
+from perdure import Client, Worker, WorkflowContext, activity, workflow
 from perdure.store.link import Link
 from perdure.store.url import parse_url
 
@@ -37,6 +38,18 @@ async def in_sequence(x: int, steps: int = STEPS) -> int:
 @workflow
 async def at_once(steps: int) -> list[int]:
     return await asyncio.gather(*map(add_one, range(steps)))
+
+
+@workflow
+async def signalled(ctx: WorkflowContext) -> int:
+    return await ctx.wait_for_signal("go", int) + 1
+
+
+@workflow
+async def sleeper(x: int) -> int:
+    x = await add_one(x)
+    await asyncio.sleep(30 * 86_400)
+    return x
 
 
 async def check_durability(url):
@@ -104,6 +117,20 @@ async def fanout(url, size):
             result = await client.run_workflow(at_once, {"steps": size})
     expect("the result", result, [x + 1 for x in range(size)])
     return size / watch.seconds
+
+
+async def signal(url, size):
+    seconds = []
+    async with warm_client(url) as client:
+        for x in range(size):
+            run_id = await client.start_workflow(signalled)
+            await asyncio.sleep(SETTLE_SECONDS)
+            with Stopwatch() as watch:
+                await client.signal_workflow(run_id, "go", x)
+                result = await client.get_workflow_result(run_id)
+            expect("the result", result, x + 1)
+            seconds.append(watch.seconds)
+    return median(seconds) * 1000
 
 
 async def enqueue(url, size):

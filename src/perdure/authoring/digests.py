@@ -28,7 +28,7 @@ class _Like:
 
 def _likeness(value: Any) -> Any:
     """A copy to compare with later, which leaves text, lists and dicts to the fast built-ins."""
-    cls = type(value)
+    cls: Any = type(value)
     if cls is str or value is None:
         return value
     if cls is list:
