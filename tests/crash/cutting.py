@@ -36,7 +36,10 @@ class CutWorker:
         self.before_commit = None
         self._url, self._witness, self._cut, self._at = url, witness, cut, at
         self._worker = Worker(url, queues=[queue], poll_interval=0.01, drain_timeout=0)
-        self._worker.register([witness.program.workflow], [defined().work])
+        self._worker.register(
+            [witness.program.workflow, defined.errand],
+            [defined.work, defined.narrate, defined.once],
+        )
         self._worker._url = UnsharedUrl(**vars(self._worker._url))
         self._writing = asyncio.Lock()
         self._thawed = asyncio.Event()
@@ -132,8 +135,9 @@ class CutWorker:
             self.commits += 1
             for write, verdict in zip(writes, verdicts, strict=True):
                 if type(write) is Turn and verdict.outcome is Outcome.DONE:
-                    witness.commit(write.body, seen)
-                    if write.release and witness.seen is execution:
+                    is_watched = write.run_id == witness.run_id
+                    witness.commit(write.body, seen if is_watched else None)
+                    if is_watched and write.release and witness.seen is execution:
                         witness.seen = None
         return verdicts
 

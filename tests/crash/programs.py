@@ -1,5 +1,7 @@
 """Seeded workflows. A program is a tree of constructs, which one workflow interprets.
 
+Those for runs that live long are in `features.py`.
+
 To add a construct, subclass `Construct` with a `weight`, `generate` and `run`. It should `see`
 whatever it learns: every replay must see the same, in the same order.
 """
@@ -7,13 +9,12 @@ whatever it learns: every replay must see the same, in the same order.
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from itertools import count
 from random import Random
 from time import time
 from types import SimpleNamespace
 
-from perdure import RetryPolicy, activity, current_activity, workflow
+from perdure import OutcomeUnknown, RetryPolicy, current_activity
 
 NEVER = 3600
 MOMENTS = (0.001, 0.004, 0.012)
@@ -21,6 +22,8 @@ SETBACKS = ("failed", "cancelled", "timed out")
 
 # The world outside the engine, by the name of its trial.
 witnesses = {}
+# The activities and workflows, once `definitions.define` has made them.
+defined = SimpleNamespace()
 
 
 @dataclass
@@ -52,9 +55,10 @@ def retries(most):
 class Scene:
     """One execution of a program, whether live or replayed."""
 
-    def __init__(self, ctx, trial):
+    def __init__(self, ctx, trial, updates):
         self.ctx, self.trial, self.witness = ctx, trial, witnesses[trial]
-        self.seen = self.witness.watch_execution()
+        self.updates = updates
+        self.seen = self.witness.watch_execution(ctx.run_id)
 
     def see(self, construct, what, detail=None):
         self.seen.append((construct.name, what, repr(detail), self.ctx.now().isoformat()))
@@ -79,32 +83,19 @@ class Scene:
 def is_planned(error):
     if isinstance(error, ExceptionGroup):
         return all(map(is_planned, error.exceptions))
-    return type(error) in (Declined, TimeoutError)
-
-
-async def interpret(ctx, trial: str) -> list[tuple[str, str, str, str]]:
-    scene = Scene(ctx, trial)
-    await scene.play(scene.witness.program.root)
-    return scene.seen
-
-
-@cache
-def defined():
-    """On first use and not on import, so that the workers of other tests do not serve them."""
-    return SimpleNamespace(
-        work=activity(work),
-        plain=workflow(name="generated")(interpret),
-        retried=workflow(name="generated with retries", retry_policy=retries(2))(interpret),
-    )
+    return type(error) in (Declined, TimeoutError, OutcomeUnknown)
 
 
 class Generator(Random):
     def __init__(self, seed):
         super().__init__(seed)
         self._numbers = count(1)
+        self.made = []
 
     def make(self, kind, depth=0):
-        return kind(f"{kind.__name__}{next(self._numbers)}", *kind.generate(self, depth - 1))
+        made = kind(f"{kind.__name__}{next(self._numbers)}", *kind.generate(self, depth - 1))
+        self.made.append(made)
+        return made
 
     def any(self, depth):
         kinds = [k for k in Construct.__subclasses__() if depth > 0 or k.is_leaf]
@@ -119,6 +110,12 @@ class Construct:
     name: str
     weight = 1
     is_leaf = False
+
+    async def serve(self, caller):
+        """What the world outside does for it, all the while that the trial lasts."""
+
+    async def check(self, caller):
+        """Look at the run from outside, each time that it has finished."""
 
 
 @dataclass
@@ -138,7 +135,7 @@ class Step(Construct):
         ctx, label = scene.ctx, self.name
         if self.draws:
             label += f"-{ctx.uuid().hex[:8]}-{ctx.random.randrange(1000)}"
-        call = defined().work.options(retry_policy=retries(self.max_retries))
+        call = defined.work.options(retry_policy=retries(self.max_retries))
         try:
             outcome = await call(label, scene.trial, self.seconds, self.failures)
         except Declined as error:
@@ -289,27 +286,3 @@ class Finally(Construct):
             await scene.play(self.body)
         finally:
             await scene.play(self.clean_up)
-
-
-@dataclass
-class Program:
-    """A workflow, and what its caller does to it."""
-
-    seed: int
-    root: Construct
-    is_retried: bool
-    starts_beside_worker: bool
-    cancel_after_commits: int | None
-    # Once it has stopped, it is resumed: from a step if it succeeded.
-    is_resumed: bool
-
-    @classmethod
-    def generate(cls, seed):
-        g = Generator(seed)
-        root = Sequence("Root", [g.any(2), g.any(2), g.make(Step)])
-        cancel = g.randint(1, 6) if g.random() < 0.35 else None
-        return cls(seed, root, g.random() < 0.5, g.random() < 0.5, cancel, g.random() < 0.6)
-
-    @property
-    def workflow(self):
-        return defined().retried if self.is_retried else defined().plain

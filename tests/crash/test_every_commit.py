@@ -9,9 +9,11 @@ from perdure.core import replay
 from perdure.model.journal import Completed
 from perdure.store.sql.transitions import Transitions
 from perdure.worker import run
+from tests.crash.definitions import Program
+from tests.crash.programs import Construct
 from tests.crash.trial import BrokenGuarantee, cut_everywhere
 
-FIRST, END = map(int, os.environ.get("CRASH_SEEDS", "0-18").split("-"))
+FIRST, END = map(int, os.environ.get("CRASH_SEEDS", "0-12").split("-"))
 GROUPS = 6
 
 
@@ -24,6 +26,11 @@ async def test_guarantees_hold_whichever_commit_a_crash_falls_on(db_url, group, 
     seeds = range(FIRST + group, END, GROUPS)
     for seed in seeds if db_url.startswith("sqlite") else seeds[: len(seeds) // 4 or 1]:
         assert await cut_everywhere(db_url, seed) > 0
+
+
+def test_the_default_programs_use_every_construct():
+    used = {type(each) for seed in range(12) for each in Program.generate(seed).constructs}
+    assert used == set(Construct.__subclasses__())
 
 
 async def explore(url):

@@ -1,16 +1,25 @@
 """Runs a program once with one cut, or again and again with a cut at each of its commits."""
 
 import asyncio
-from contextlib import AsyncExitStack
-from itertools import count
+from contextlib import AsyncExitStack, suppress
+from itertools import count, takewhile
 from pprint import pformat
 
-from perdure import Client, Status, WorkflowCancelled, WorkflowFailed, WorkflowSuspended
+from perdure import (
+    Client,
+    RunConflict,
+    Status,
+    WorkflowCancelled,
+    WorkflowFailed,
+    WorkflowSuspended,
+)
 from tests.crash.cutting import Cut, CutWorker
-from tests.crash.programs import Program, witnesses
+from tests.crash.definitions import Program
+from tests.crash.programs import witnesses
 from tests.crash.witness import Witness
 
-PATIENCE_SECONDS = 40
+PATIENCE_SECONDS = 30
+FINISHED = (Status.SUCCESS, Status.FAILED, Status.CANCELLED)
 
 
 class BrokenGuarantee(AssertionError):
@@ -25,7 +34,10 @@ class Trial:
         self.witness = witnesses[self.name] = Witness(program)
         self.workers = []
         self.run_id = None
+        self.was_cancelled_in_repair = False
+        self.approved = set()
         self._zombie_has_tried = False
+        self._controls = asyncio.Lock()
 
     async def run(self):
         """Returns whether the run made enough commits to reach the cut."""
@@ -35,7 +47,10 @@ class Trial:
             try:
                 async with asyncio.timeout(PATIENCE_SECONDS), asyncio.TaskGroup() as group:
                     takeover = group.create_task(self._take_over_from(first))
+                    services = [group.create_task(c.serve(self)) for c in self.program.constructs]
                     await self._be_the_caller()
+                    for service in services:
+                        service.cancel()
                     if not first.frozen.is_set():
                         takeover.cancel()
             except TimeoutError:
@@ -74,10 +89,22 @@ class Trial:
     async def _let_zombie_try(self):
         if not self._zombie_has_tried:
             self._zombie_has_tried = True
-            before = await self._events()
+            before = await self._own_events()
             refused = await self.workers[0].thaw()
-            if await self._events() != before or not refused:
+            if await self._own_events() != before or not refused:
                 self.witness.fault("a worker committed after it had lost its lease")
+
+    async def keep_sending(self, send):
+        """Have each run get a message, at a moment that varies, and repeat it as callers do."""
+        await asyncio.sleep((self.program.seed + self.at) % 4 * 0.005)
+        reached = None
+        while True:
+            if (run_id := self.run_id) != reached:
+                with suppress(RunConflict, WorkflowSuspended):
+                    await send(run_id)
+                    await send(run_id)
+                    reached = run_id
+            await asyncio.sleep(0.01)
 
     async def _be_the_caller(self):
         client, program = self.client, self.program
@@ -86,14 +113,39 @@ class Trial:
         if program.cancel_after_commits is not None:
             while not ending.done() and self._commits() < program.cancel_after_commits:
                 await asyncio.wait([ending], timeout=0.001)
-            cancelled = await client.cancel_workflow(self.run_id)
+            async with self._controls:
+                cancelled = await client.cancel_workflow(self.run_id)
+                events = [event.event_type for event in await self._events()]
+                self.was_cancelled_in_repair = events[-2:] == [
+                    "workflow_suspended",
+                    "workflow_cancelled",
+                ]
         status = await ending
         if cancelled != (status is Status.CANCELLED):
             self.witness.fault(f"the cancel was answered {cancelled}, and the run is {status}")
+        await self._check_the_end()
         if program.is_resumed:
-            await client.resume_workflow(self.run_id, await self._step_to_resume_from(status))
+            step = await self._step_to_resume_from(status)
+            self.witness.resumes += 1
+            if step and program.is_forked:
+                self.witness.is_forked = True
+                self.run_id = await client.fork_workflow(self.run_id, step)
+            else:
+                await client.resume_workflow(self.run_id, step)
             if await self._ending() is Status.CANCELLED:
                 self.witness.fault("a cancel outlived the resume")
+            await self._check_the_end()
+
+    async def _check_the_end(self):
+        await self._descendants_finish(self.run_id)
+        for construct in self.program.constructs:
+            await construct.check(self)
+
+    async def _descendants_finish(self, run_id):
+        for child in await self.client.list_workflows(parent_run_id=run_id):
+            while (await self.client.get_workflow_status(child.run_id)).status not in FINISHED:
+                await asyncio.sleep(0.005)
+            await self._descendants_finish(child.run_id)
 
     async def _step_to_resume_from(self, status):
         if status is not Status.SUCCESS:
@@ -112,6 +164,8 @@ class Trial:
         except WorkflowFailed:
             status = Status.FAILED
         except WorkflowSuspended as error:
+            if "a saga could not be undone" in str(error):
+                return await self._repair()
             status = Status.SUSPENDED
             self.witness.fault(f"unchanged code was suspended: {error}")
         for worker in list(self.workers):
@@ -121,6 +175,13 @@ class Trial:
             self.witness.fault(f"the result is not what the workflow saw: {result}")
         return status
 
+    async def _repair(self):
+        async with self._controls:
+            if (await self._status()).status is Status.SUSPENDED:
+                self.witness.resumes += 1
+                await self.client.resume_workflow(self.run_id)
+        return await self._ending()
+
     def _commits(self):
         return sum(worker.commits for worker in self.workers)
 
@@ -129,6 +190,11 @@ class Trial:
 
     def _events(self):
         return self.client.get_workflow_events(self.run_id)
+
+    async def _own_events(self):
+        """Up to a suspension, since the caller may answer that at any time."""
+        events = await self._events()
+        return list(takewhile(lambda event: event.event_type != "workflow_suspended", events))
 
     async def _report(self):
         lines = [*self.witness.faults, f"Cut {self.at}: {self.cut.value}", pformat(self.program)]

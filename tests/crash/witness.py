@@ -14,6 +14,10 @@ class Effect(NamedTuple):
     succeeds: bool
 
 
+def undo_label(effect):
+    return f"undo {effect.strip('<>')}"
+
+
 class Witness:
     def __init__(self, program):
         self.program = program
@@ -22,15 +26,33 @@ class Witness:
         # What the execution in memory has seen, and what had been seen by the last commit.
         self.seen = None
         self.committed = []
-        self.resumed_from_step = False
+        self.run_id = None
+        self.resumed_from_step = self.is_forked = False
+        self.resumes = 0  # that a person asked for
+        self._single_attempts = set()
         self._written = b""
         self._numbers = count(1)
 
     def fault(self, description):
         self.faults.append(description)
 
-    def watch_execution(self):
-        self.seen = []
+    def has_rewound(self):
+        return b'["rewound"' in self._written
+
+    def saw(self, construct, what):
+        """The details of such sights, as far as they are committed."""
+        return [sight[2] for sight in self.committed if sight[:2] == (construct.name, what)]
+
+    def is_undone(self, effect):
+        return any(e.label == undo_label(effect) and e.succeeds for e in self.effects)
+
+    def single_attempt(self, label, key):
+        if (key, self.resumes) in self._single_attempts:
+            self.fault(f"{label} ran a second time, which nobody had asked for")
+        self._single_attempts.add((key, self.resumes))
+
+    def watch_execution(self, run_id):
+        self.run_id, self.seen = run_id, []
         return self.seen
 
     def effect(self, label, key, attempt, succeeds):
@@ -52,7 +74,7 @@ class Witness:
 
     def _may_change_key(self, same):
         """Only the rewind of a step that had succeeded makes it a new step."""
-        return any(
+        return self.is_forked or any(
             effect.succeeds and b'"rewound"' in self._written.partition(effect.name.encode())[2]
             for effect in same
             if effect.key == same[-1].key
@@ -65,11 +87,17 @@ class Witness:
             return
         kept = self.committed
         if b'["rewound"' in body:
-            # A rewind goes back no further than the first thing that went wrong.
+            # A rewind goes back no further than the first thing that went wrong, or its saga.
+            undone = {sight[0] for sight in kept if sight[1] == "undoing"}
             kept = [] if self.resumed_from_step else kept
-            kept = list(takewhile(lambda sight: sight[1] not in SETBACKS, kept))
+            kept = list(
+                takewhile(lambda sight: sight[1] not in SETBACKS and sight[0] not in undone, kept)
+            )
         for before, now in zip_longest(kept, seen[: len(kept)]):
             if before != now:
                 self.fault(f"a replay saw {now} where an earlier execution saw {before}")
                 break
-        self.committed = seen
+        for name, what, detail, _ in seen:
+            if what == "counts on" and self.is_undone(detail.strip("'")):
+                self.fault(f"{name} counts on {detail}, which was undone")
+        self.committed = [] if b',"PENDING",' in body else seen

@@ -26,6 +26,8 @@ class ChildCall(NamedTuple):
     queue: str | None
     input: bytes
     searchable: dict[str, str] | None
+    # Signals that went to it in the past, which it needs if it is started over.
+    past_signals: list[bytes]
 
 
 class Outgoing(NamedTuple):
@@ -35,9 +37,26 @@ class Outgoing(NamedTuple):
     line: bytes
 
 
-def send_signal(execution: Execution, run_id: str, name: str, value: Any) -> None:
+def send_signal(execution: Execution, run_id: str, name: str, value: Any) -> bytes:
     message = Signalled(execution.now, check_name("a signal's name", name), Raw(codec.dump(value)))
-    execution.send(Outgoing(check_name("a run id", run_id), encode_entries([message])))
+    line = encode_entries([message])
+    execution.send(Outgoing(check_name("a run id", run_id), line))
+    return line
+
+
+def child_id_prefix(execution: Execution) -> str:
+    """It tells a fork's own children from those of the run that it was copied from."""
+    return f"{execution.created.at:014x}{sha256(execution.run_id.encode()).hexdigest()[:8]}"
+
+
+def _child_id(execution: Execution, name: str, digest: str) -> str:
+    """Known at once, unlike a step id. A call that is made again gets the recorded one."""
+    call = f"{execution.turn}:{digest}:{name}"
+    nth, recall = execution.context.count_call(call), execution.recall
+    if recall and (known := recall.child_id((Kind.CHILD, name, digest), nth - 1)):
+        return known
+    key = f"{execution.created.seed}:{execution.last_step}:{nth}:{call}"
+    return child_id_prefix(execution) + sha256(key.encode()).hexdigest()[:16]
 
 
 def call_child(
@@ -53,11 +72,8 @@ def call_child(
         }
     stored = codec.dump(data)
     digest, preview = identify(shown, codec.has_tags(stored), execution.metadata)
-    # Known at once, unlike a step id, and no more dependent on the order of calls than that is.
-    nth = execution.context.count_call(name + digest)
-    key = sha256(f"{execution.seed}:{nth}:{digest}:{name}".encode()).hexdigest()
     call = ChildCall(
-        f"{execution.created.at:014x}{key[:16]}", name, definition, queue, stored, searchable
+        _child_id(execution, name, digest), name, definition, queue, stored, searchable, []
     )
     decode = definition.load_result if definition else lambda data: codec.load(data, strict=False)
     return execution.issue(
@@ -86,7 +102,10 @@ class _Child(Generic[R]):
             self._command.cancel()
 
     def signal(self, name: str, value: Any = None) -> None:
-        send_signal(self._execution, self.run_id, name, value)
+        execution = self._execution
+        line = send_signal(execution, self.run_id, name, value)
+        if execution.replaying or execution.copying:
+            self._command.detail.past_signals.append(line)
 
 
 class ChildHandle(_Child[R]):

@@ -11,7 +11,7 @@ from perdure.core.execution import AT_ONCE, Execution
 from perdure.model import codec
 from perdure.model.errors import InvalidInput
 from perdure.model.exceptions import error_message
-from perdure.model.journal import Called, Kind, Undoing
+from perdure.model.journal import Called, Kind
 from perdure.model.policy import NO_RETRIES, RetryPolicy
 
 UNDO_POLICY = RetryPolicy(max_retries=5, initial_delay=0.1)
@@ -58,7 +58,8 @@ class Saga:
         is_failure = isinstance(error, Exception | BaseExceptionGroup | asyncio.CancelledError)
         if not (is_failure and self._undos and entry) or execution.loop.closed:
             return
-        execution.record(Undoing(execution.now, entry.step))
+        assert error is not None
+        execution.undoing(entry.step, error)
         left: list[tuple[_Undo, Command | None]] = [(undo, None) for undo in reversed(self._undos)]
         while left := [failed for each in left if (failed := await self._try(*each))]:
             await self._wait(execution.issue(Kind.REPAIR, "repair", "", "", None, None), left)

@@ -18,13 +18,15 @@ class _Setback(NamedTuple):
 class Blame:
     """Turns are named by the position of their trigger in the history."""
 
-    __slots__ = ("_failed", "_last_timeout", "_stopped_at", "_unanswered")
+    __slots__ = ("_failed", "_last_timeout", "_stopped_at", "_unanswered", "_undone")
 
     def __init__(self) -> None:
         self._failed: dict[int, _Setback] = {}  # by the id of the error, which it keeps alive
         self._last_timeout: _Setback | None = None
         self._unanswered: list[_Setback] = []
         self._stopped_at: int | None = None
+        # By the id of the error that set a saga's undoing off: the error, and how things stood.
+        self._undone: dict[int, tuple[BaseException, int, list[_Setback]]] = {}
 
     def failed(self, step: int, turn: int, error: BaseException, failure: Failure) -> None:
         if self._stopped_at is None:
@@ -41,6 +43,10 @@ class Blame:
         if self._unanswered and self._stopped_at is None:
             self._unanswered = []
 
+    def undoing(self, turn: int, error: BaseException) -> None:
+        """A saga's undo steps are no answer to the error, which goes on after them."""
+        self._undone.setdefault(id(error), (error, turn, list(self._unanswered)))
+
     def stopped(self, turn: int) -> None:
         """From here on there is only clean-up."""
         if self._stopped_at is None:
@@ -50,7 +56,9 @@ class Blame:
         """The turn to go on from, and the steps to do again."""
         assert self._stopped_at is not None
         causes = [] if error is None else [*self._causes(error, set()), *self._unanswered]
-        cut = min([self._stopped_at, *(cause.turn for cause in causes)])
+        _, undone_at, unanswered = self._undone.get(id(error), (None, self._stopped_at, []))
+        causes += unanswered
+        cut = min([self._stopped_at, undone_at, *(cause.turn for cause in causes)])
         return cut, tuple(sorted({cause.step for cause in causes}))
 
     def failure_of(self, error: BaseException) -> Failure:

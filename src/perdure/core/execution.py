@@ -14,11 +14,12 @@ from msgspec import Raw
 
 from perdure.core.blame import Blame
 from perdure.core.command import Command, calling_line
+from perdure.core.draws import Draws
 from perdure.core.loop import Callback, Task, WorkflowLoop
 from perdure.core.recall import Recall
 from perdure.model.errors import InvalidInput, JournalTooLong
 from perdure.model.failure import Failure
-from perdure.model.history import load_metadata
+from perdure.model.history import load_metadata, turn_name
 from perdure.model.journal import (
     NULL,
     TIMERS,
@@ -30,15 +31,16 @@ from perdure.model.journal import (
     Ended,
     Entry,
     Failed,
+    Indexed,
     Kind,
     Message,
     Patched,
     Resumed,
     ResumeRequested,
     Retrying,
-    Rewound,
     Started,
     Trigger,
+    Undoing,
 )
 from perdure.model.limits import MAX_CALLS
 from perdure.model.status import CANCELLED, SUCCESS, Status
@@ -78,8 +80,8 @@ class Execution:
     _patches: dict[str, bool] | None = None
     _blame: Blame | None = None
     _winding_down = False
-    _generation = 0
-    _next_generation: tuple[int, int] | None = None
+    _trigger: Trigger  # the latest
+    _messages = 0
     _random: Random | None = None
 
     def __init__(self, run_id: str, name: str, created: Created, body: Body) -> None:
@@ -141,8 +143,6 @@ class Execution:
         self.asked.append(command)
         if self.replaying:
             command.where = calling_line()
-        if self._next_generation is not None:
-            self._reseed_if_due()
         return command
 
     def start_timer(self, seconds: float, is_sleep: bool, fire: Callback) -> Command:
@@ -162,7 +162,7 @@ class Execution:
 
     def send(self, item: object) -> None:
         """Have something stored together with this turn, the first time that it is taken."""
-        if not (self.replaying or self.copying):
+        if not (self.replaying or (self.copying and type(item) is not Indexed)):
             self.outbox.append(item)
 
     def patched(self, change: str) -> bool:
@@ -188,14 +188,20 @@ class Execution:
     def elapsed(self) -> float:
         return (self.now - self.created.at) / SECOND
 
-    @property
-    def seed(self) -> str:
-        return f"{self.created.seed}:{self._generation}"
-
     def random(self) -> Random:
         if self._random is None:
-            self._random = Random(self.seed)
+            self._random = Draws(self._seed)
         return self._random
+
+    def _seed(self) -> str:
+        turn, calls = turn_name(self._trigger, self._messages), len(self.asked)
+        redraws = self.recall.redraws if self.recall else ()
+        generations = [r.generation for r in redraws if r.turn == turn and r.calls <= calls]
+        return f"{self.created.seed}:{turn}:{generations}"
+
+    def undoing(self, saga: int, error: BaseException) -> None:
+        self.record(Undoing(self.now, saga))
+        self._blamer().undoing(self.turn, error)
 
     def key_of(self, step: int) -> str:
         """No other step of any run has this key, not even under a run id that is used again."""
@@ -226,8 +232,7 @@ class Execution:
             self.now = trigger.at
         self.turn = self.position
         self.position += 1
-        if self._next_generation is not None:
-            self._reseed_if_due()
+        self._trigger = trigger
         if type(trigger) is Completed:
             self._complete(trigger)
         elif type(trigger) is Started:
@@ -275,11 +280,7 @@ class Execution:
                 failed[entry.step] = failed.get(entry.step, 0) + 1
                 command.failures += 1
                 self._set_due(command, entry.due)
-        elif type(entry) is Rewound and entry.reseed_after is not None:
-            self._next_generation = entry.at, entry.reseed_after
         elif type(entry) is ResumeRequested or type(entry) is Resumed:
-            if type(entry) is Resumed:
-                self._next_generation = entry.at, 0
             for command in self.pending.values():
                 if command.kind is Kind.REPAIR:
                     self._set_due(command, AT_ONCE)
@@ -349,14 +350,6 @@ class Execution:
         command.due = due
         heappush(self.due, (due, command.step))
 
-    def _reseed_if_due(self) -> None:
-        assert self._next_generation is not None
-        generation, after = self._next_generation
-        if len(self.asked) >= after:
-            self._generation, self._next_generation = generation, None
-            if self._random is not None:
-                self._random.seed(self.seed)
-
     def _complete(self, outcome: Completed) -> None:
         command = self.pending.pop(outcome.step, None)
         if command is None:
@@ -386,6 +379,7 @@ class Execution:
                 command.set_exception(error)
                 command.ignore_outcome()
         elif isinstance(trigger, Message):
+            self._messages += 1
             if self.context is None:
                 self.early_messages.append(trigger)
             else:

@@ -4,16 +4,27 @@ from collections import deque
 from collections.abc import Iterable
 
 from perdure.core.command import Command, Identity, identity
+from perdure.model.history import Redraw
 from perdure.model.journal import Called
 
 
 class Recall:
-    __slots__ = ("calls_ahead", "failed_attempts", "offered", "patches", "settled")
+    __slots__ = (
+        "calls_ahead",
+        "child_ids",
+        "failed_attempts",
+        "offered",
+        "patches",
+        "redraws",
+        "settled",
+    )
 
     def __init__(self) -> None:
-        # Superseded calls whose step ids a new call takes over, if it is the same call.
+        # Recorded calls whose step ids a new call takes over, if it is the same call.
         self.offered: dict[Identity, deque[Called]] = {}
         self.failed_attempts: dict[int, int] = {}  # by step, over the run's whole life
+        self.child_ids: dict[int, str] = {}  # by step
+        self.redraws: list[Redraw] = []
         # The changes that the journal marks, up to and including the turn that is being replayed.
         self.patches: set[str] = set()
         # How many recorded calls the turn has yet to reach before the journal ends.
@@ -29,10 +40,16 @@ class Recall:
     def offer_too(self, call: Called) -> None:
         self.offered.setdefault(identity(call), deque()).append(call)
 
+    def child_id(self, call: Identity, nth: int) -> str | None:
+        """The child that the turn's nth such call stands for, if it has been started before."""
+        equals = self.offered.get(call, ())
+        return self.child_ids.get(equals[nth].step) if nth < len(equals) else None
+
     def take(self, command: Command) -> Called | None:
         key = identity(command)
         if (equals := self.offered.get(key)) is None:
             return None
         if len(equals) == 1:
             del self.offered[key]
-        return equals.popleft()
+        call = equals.popleft()
+        return call if call.step else None  # without an id, it only keeps its equals in line

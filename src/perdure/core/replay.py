@@ -7,16 +7,22 @@ from itertools import islice
 from perdure.core.command import Command, Identity, identity
 from perdure.core.execution import Execution
 from perdure.core.mismatch import explain
-from perdure.model.history import History
+from perdure.model.history import History, Redraw
 from perdure.model.journal import TIMERS, Called, Completed, Entry, Failed, Patched, Trigger
 
 
 def replay(execution: Execution, history: History) -> None:
     """Raises `Mismatch` if the code does not repeat the history. Afterwards it is live."""
+    look_back(execution, history, history.redraws)
     extra = replay_entries(execution, history.entries)
-    execution.last_step = history.last_step
     go_live(execution, history)
     execution.record_calls(extra)
+
+
+def look_back(execution: Execution, history: History, redraws: list[Redraw]) -> None:
+    """Give a fresh execution what it needs from all of the journal, superseded or not."""
+    execution.last_step, recall = history.last_step, execution.past()
+    recall.child_ids, recall.redraws = history.child_ids, redraws
 
 
 def go_live(execution: Execution, history: History) -> None:
@@ -45,6 +51,8 @@ def replay_entries(execution: Execution, entries: Sequence[Entry]) -> list[Comma
             recall.patches.update(note.change for note in notes if type(note) is Patched)
         if end == len(entries):
             recall.settled, recall.calls_ahead = set(), len(calls)
+        if recall.child_ids:
+            recall.offer(calls)
         execution.position = start
         execution.take_turn(trigger)
         asked, execution.asked = execution.asked, []

@@ -9,8 +9,11 @@ from collections.abc import Callable
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from perdure.core.execution import Execution
-from perdure.core.replay import go_live, replay_entries
+from perdure.core.mismatch import Mismatch
+from perdure.core.replay import go_live, look_back, replay_entries
 from perdure.model.history import History
 from perdure.model.journal import (
     TIMERS,
@@ -21,6 +24,7 @@ from perdure.model.journal import (
     Ended,
     Entry,
     Failed,
+    Kind,
     Patched,
     Resumed,
     Rewound,
@@ -32,7 +36,6 @@ from perdure.model.journal import (
 class _Plan(NamedTuple):
     to: int
     redo: frozenset[int]
-    reseed_after: int | None = None
 
 
 def rewind(fresh: Callable[[], Execution], history: History, now: int) -> Execution:
@@ -45,6 +48,11 @@ def rewind(fresh: Callable[[], Execution], history: History, now: int) -> Execut
         lost = _sagas(history.entries[plan.to :]) - _sagas(execution.entries) - plan.redo
         if not lost:
             break
+        if _awaits_repair(history.entries):
+            raise Mismatch(
+                "it cannot go back into a saga that is only partly undone. "
+                f"`perdure resume {execution.run_id}`, without --from, finishes that first."
+            )
         begun = [
             at for at, e in enumerate(history.entries) if type(e) is Completed and e.step in lost
         ]
@@ -59,42 +67,40 @@ def _sagas(entries: list[Entry]) -> set[int]:
     return {entry.step for entry in entries if type(entry) is Undoing}
 
 
+def _awaits_repair(entries: list[Entry]) -> bool:
+    repairs = {e.step for e in entries if type(e) is Called and e.kind is Kind.REPAIR}
+    return bool(repairs - {entry.step for entry in entries if type(entry) is Completed})
+
+
 def _plan(history: History) -> _Plan:
     entries, resume = history.entries, history.resume
     to, redo = len(entries), frozenset[int]()
     if history.ended is not None:
         # The first end knows what failed. A later one is a cancel of the run as it lay.
         ended = next(entry for entry in entries if type(entry) is Ended)
-        stops = (at for at, e in enumerate(entries) if isinstance(e, CancelRequested | Ended))
+        # A cancel whose undo steps have not all succeeded cannot be taken back yet.
+        stop = Ended if _awaits_repair(entries) else (CancelRequested, Ended)
+        stops = (at for at, entry in enumerate(entries) if isinstance(entry, stop))
         to, redo = next(stops) if ended.cut is None else ended.cut, frozenset(ended.redo)
     if resume is not None and resume.new_input:
         to = 1
-    from_step = resume.from_step if resume else None
-    turn = calls = 0
-    for position, entry in enumerate(entries if from_step else ()):
-        if isinstance(entry, Trigger):
-            turn, calls = position, 0
-        elif type(entry) is Called and entry.step != from_step:
-            calls += 1
-        elif type(entry) is Called:
-            succeeded = any(type(e) is Completed and e.step == from_step for e in entries)
-            return _Plan(
-                min(to, turn), redo | {entry.step}, calls if succeeded and turn <= to else None
-            )
+    if resume is not None and resume.from_step and (found := history.turn_of(resume.from_step)):
+        return _Plan(min(to, found[0]), redo | {resume.from_step})
     return _Plan(to, redo)
 
 
 def _carry_out(execution: Execution, history: History, plan: _Plan, now: int) -> None:
     kept, tail = history.entries[: plan.to], history.entries[plan.to :]
-    execution.wall, execution.last_step = now, history.last_step
+    execution.wall = now
+    look_back(execution, history, history.redraws_after_rewind())
     extra = replay_entries(execution, kept)
     marks, execution.entries = execution.entries, []
     execution.position = len(kept)
-    for entry in Rewound(now, plan.to, plan.reseed_after), *marks:
+    for entry in Rewound(now, plan.to), *marks:
         execution.deliver(entry)
     # A step that had succeeded and is done again gets a new id, and so a new idempotency key.
     redone = {entry.step for entry in tail if type(entry) is Completed} & plan.redo
-    again = [entry for entry in tail if type(entry) is Called and entry.step not in redone]
+    again = [replace(e, step=0) if e.step in redone else e for e in tail if type(e) is Called]
     recall = execution.past()
     recall.offer([*again, *(c for c in history.unsettled.values() if c.kind not in TIMERS)])
     recall.patches.update(entry.change for entry in tail if type(entry) is Patched)
@@ -122,6 +128,7 @@ def _deliver_again(execution: Execution, tail: list[Entry], redo: frozenset[int]
                 ready.append(position)
         elif isinstance(entry, Trigger) and type(entry) is not CancelRequested:
             ready.append(position)
+    end = next((at for at, entry in enumerate(tail) if type(entry) is Ended), len(tail))
     asked, recall = list(execution.pending.values()), execution.past()
     # Also once the workflow has ended again: what is not copied is lost to the next rewind.
     while True:
@@ -130,7 +137,10 @@ def _deliver_again(execution: Execution, tail: list[Entry], redo: frozenset[int]
                 heappush(ready, outcomes.pop(command.step))
         if not ready:
             return
-        # Code that may yet be handed its old outcomes must take its old way.
-        recall.calls_ahead = float("inf") if outcomes else 0
         asked = execution.issued = []
-        execution.deliver(tail[heappop(ready)])
+        entry = tail[position := heappop(ready)]
+        # What came too late for the code to see has not had its effects yet.
+        execution.copying = position < end and getattr(entry, "step", 0) not in abandoned
+        # Code that may yet be handed its old outcomes must take its old way.
+        recall.calls_ahead = float("inf") if outcomes and execution.copying else 0
+        execution.deliver(entry)

@@ -1,6 +1,7 @@
 """A journal with its rewinds applied."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from perdure.model import codec
 from perdure.model.errors import OutcomeUnknown
@@ -10,15 +11,18 @@ from perdure.model.journal import (
     Called,
     Completed,
     Created,
+    Delegated,
     Ended,
     Entry,
     Failed,
     Indexed,
+    Message,
     Resumed,
     ResumeRequested,
     Retrying,
     Rewound,
     Streaming,
+    Trigger,
 )
 from perdure.model.masking import Metadata
 
@@ -29,6 +33,21 @@ def load_metadata(created: Created) -> Metadata:
     if created.metadata == EMPTY:
         return Metadata()
     return Metadata(codec.load(created.metadata, strict=False))
+
+
+def turn_name(trigger: Entry, messages: int) -> str:
+    """Unlike its position, this outlasts a rewind. `messages` counts those up to the turn."""
+    if isinstance(trigger, Message):
+        return f"message {messages}"
+    return f"{type(trigger).__name__} {getattr(trigger, 'step', 0)} {trigger.at}"
+
+
+class Redraw(NamedTuple):
+    """From this many calls into a turn, random draws differ from those before a rewind."""
+
+    turn: str
+    calls: int
+    generation: int
 
 
 class History:
@@ -48,6 +67,12 @@ class History:
         self.unsettled: dict[int, Called] = {}
         # At-most-once steps that may have had their effect, and whether the workflow was told so.
         self.begun: dict[int, bool] = {}
+        # Whether someone has asked for this attempt at the run, which is then no automatic retry.
+        self.is_requested = False
+        # By step, superseded or not: the child that the code was told of, and the latest one.
+        self.child_ids: dict[int, str] = {}
+        self.delegated: dict[int, Delegated] = {}
+        self.redraws: list[Redraw] = []
         self.streamed: set[int] = set()
         self.searchable: dict[str, str | None] = {}
         for entry in journal:
@@ -73,10 +98,10 @@ class History:
                 if self.begun.pop(entry.step, None) is not None and entry.failure.type == _UNKNOWN:
                     self.begun[entry.step] = True
             case Ended():
-                self.ended, self.resume = entry, None
+                self.ended, self.resume, self.is_requested = entry, None, False
                 self.retries += entry.retry_at is not None
             case ResumeRequested():
-                self.resume, self.retries = entry, 0
+                self.resume, self.retries, self.is_requested = entry, 0, True
                 # To resume a run that was told of an unknown outcome is to choose another try.
                 self.begun = {step: told for step, told in self.begun.items() if not told}
             case Rewound():
@@ -85,12 +110,41 @@ class History:
                 self.resume, self.copying = None, False
             case Begun():
                 self.begun[entry.step] = False
+            case Delegated():
+                self.child_ids.setdefault(entry.step, entry.child)
+                self.delegated[entry.step] = entry
             case Streaming():
                 self.streamed.add(entry.step)
             case Indexed():
                 self.searchable |= entry.values
 
+    def turn_of(self, step: int) -> tuple[int, int] | None:
+        """The position of the turn that called a step, and how many calls it made before."""
+        turn = calls = 0
+        for position, entry in enumerate(self.entries):
+            if isinstance(entry, Trigger):
+                turn, calls = position, 0
+            elif type(entry) is Called:
+                if entry.step == step:
+                    return turn, calls
+                calls += 1
+        return None
+
+    def redraws_after_rewind(self) -> list[Redraw]:
+        """A step that had succeeded is not run again with the ids that were drawn for it."""
+        resume, entries = self.resume, self.entries
+        if resume is None or not resume.from_step or not (found := self.turn_of(resume.from_step)):
+            return self.redraws
+        if not any(type(e) is Completed and e.step == resume.from_step for e in entries):
+            return self.redraws
+        turn, calls = found
+        messages = sum(isinstance(entry, Message) for entry in entries[: turn + 1])
+        return [*self.redraws, Redraw(turn_name(entries[turn], messages), calls, resume.at)]
+
     def _supersede(self, to: int) -> None:
+        self.redraws = self.redraws_after_rewind()
+        if self.ended is not None and self.ended.retry_at is None:
+            self.retries = 0  # its parent's retry has reopened it, if nobody resumed it
         for entry in self.entries[to:]:
             if type(entry) is Called:
                 self.unsettled[entry.step] = entry

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from perdure.authoring.children import ChildCall
+from perdure.authoring.children import ChildCall, child_id_prefix
 from perdure.authoring.remote import CallOptions, RemoteActivity, pack_policy
 from perdure.core.command import Command
 from perdure.core.execution import Execution
@@ -22,8 +22,10 @@ from perdure.model.journal import (
     Delegated,
     Ended,
     Entry,
+    Failed,
     Parent,
     RemoteCall,
+    ResumeRequested,
     Retrying,
     encode_entries,
 )
@@ -60,32 +62,39 @@ class Family:
         self._lane = lane
         self._created = created
         self._delegated: dict[int, Delegated] = {}
-        # Steps whose children must be told again that they are wanted.
-        self._rejoining: set[int] = set()
+        # Steps whose children know that they are waited for. Any other must be told again.
+        self._joined: set[int] = set()
+        # In a fork, the children that stand in for those of the original.
+        self._stand_ins: dict[str, str] = {}
+        self._is_requested = False
         self._effects = Effects()
         self._leased: list[_Leased] = []
 
     def recall(self, history: History) -> None:
         """Before the run is restored."""
-        self._delegated = {e.step: e for e in history.entries if type(e) is Delegated}
+        self._delegated, self._is_requested = dict(history.delegated), history.is_requested
+        if self._created.forked_from:
+            self._stand_ins = {history.child_ids[s]: d.child for s, d in self._delegated.items()}
+        for entry in history.entries:
+            if type(entry) is Delegated:
+                self._joined.add(entry.step)
+            elif type(entry) is Failed:
+                self._joined.discard(entry.step)
 
-    def rewound(self, execution: Execution, history: History) -> None:
-        for step, delegated in list(self._delegated.items()):
-            if step in execution.pending:
-                self._rejoining.add(step)
-            elif step in history.unsettled:
-                del self._delegated[step]
-                if not delegated.detached:
-                    self._effects.cancels.append(delegated.child)
+    def rewound(self, history: History) -> None:
+        self._joined = set()
+        for step in history.unsettled.keys() & self._delegated.keys():
+            if not self._delegated[step].detached:
+                self._effects.cancels.append(self._delegated[step].child)
 
     def has_delegated(self, step: int) -> bool:
         return step in self._delegated
 
     def delegate(self, execution: Execution, command: Command, now: int, is_new: bool) -> None:
         step = command.step
-        if step in self._delegated and step not in self._rejoining:
+        if step in self._joined:
             return
-        self._rejoining.discard(step)
+        self._joined.add(step)
         created, key = self._created, execution.key_of(step)
         parent = Parent(self._run_id, step, created.parent.root if created.parent else self._run_id)
         child = Created(
@@ -93,11 +102,12 @@ class Family:
         )
         earlier, tie = self._delegated.get(step), Tie.DETACHED if command.detached else Tie.ATTACHED
         if type(call := command.detail) is ChildCall:
-            lane, child_id = self._describe_child(call, child), call.run_id
-            if created.forked_from and not is_new:  # that id is the original's child
-                child_id = f"{created.at:014x}{key[:16]}"
-            elif earlier:
-                child_id = earlier.child
+            lane, prefix = self._describe_child(call, child), child_id_prefix(execution)
+            child_id = earlier.child if earlier else call.run_id
+            if not child_id.startswith(prefix):
+                child_id = self._stand_ins[call.run_id] = prefix + key[:16]
+            if earlier is None or earlier.child != child_id:
+                self._effects.signals += [(child_id, line) for line in call.past_signals]
         else:
             lane = self._describe_step(command, key, child)
             # The same child every time, so that a retried step finds the one that it started,
@@ -109,11 +119,15 @@ class Family:
                 child.call.failures = command.failures
         if earlier and earlier.child != child_id:
             self._effects.cancels.append(earlier.child)
+        elif earlier and child_id in self._effects.cancels:
+            self._effects.cancels.remove(child_id)  # a rewind let go of it a moment ago
         new = NewRun(
             lane, now, child.seed, None, is_new, key=child.key, searchable=child.searchable
         )
         new.root, new.parent, new.parent_step, new.tie = parent.root, self._run_id, step, tie
-        journal = encode_entries([child])
+        # Someone who resumes a run resumes its children too. Its automatic retry only retries them.
+        resumes = self._is_requested and earlier is not None and earlier.child == child_id
+        journal = encode_entries([child, ResumeRequested(now)] if resumes else [child])
         if new.fresh and (leased := self._host.lease(child_id, new, child.origin)):
             self._leased.append(_Leased(leased[0], journal))
         self._effects.children.append(first_turn(child_id, new, journal, now))
@@ -166,6 +180,11 @@ class Family:
             return None
         self._effects = Effects()
         return effects
+
+    def redirect(self, effects: Effects) -> None:
+        """A fork's code knows some of its children by the ids that the original's had."""
+        if moved := self._stand_ins:
+            effects.signals = [(moved.get(to, to), line) for to, line in effects.signals]
 
     def settle(self, stored: bool) -> None:
         """Start the children that were leased here, or forget them."""

@@ -12,7 +12,18 @@ _NO_MESSAGES: deque[tuple[Entry, int]] = deque()
 class Mailbox:
     """Merges outcomes from this worker with the run's stored mail, by time."""
 
-    __slots__ = ("_cancel", "_messages", "_read", "cancel_at", "has_mail", "outcomes", "taken")
+    __slots__ = (
+        "_cancel",
+        "_cancel_seq",
+        "_messages",
+        "_read",
+        "cancel_at",
+        "has_mail",
+        "outcomes",
+        "taken",
+    )
+
+    _cancel_seq: int  # once there is a cancel
 
     def __init__(self, taken: int) -> None:
         self.outcomes: deque[Entry] = deque()
@@ -38,9 +49,11 @@ class Mailbox:
                     (message,) = decode_entries(b"".join(pieces))
                     self._messages.append((message, seq + 1))
                     pieces = []
-        self._read = mail.sent
         if mail.cancel_at is not None and self.cancel_at is None:
             self.cancel_at, self._cancel = mail.cancel_at, CancelRequested(mail.cancel_at)
+            numbers = set(range(self._read, mail.sent)) - {seq for seq, _ in mail.parts}
+            self._cancel_seq = min(numbers, default=mail.sent)
+        self._read = mail.sent
         self._catch_up()
         return True
 
@@ -53,7 +66,9 @@ class Mailbox:
 
     def peek(self) -> Entry | None:
         first = self._messages[0][0] if self._messages else None
-        if self._cancel is not None and (first is None or self._cancel.at < first.at):
+        if self._cancel is not None and (
+            first is None or self._cancel.at < first.at or not self._can_take_message()
+        ):
             first = self._cancel
         if self.outcomes and (first is None or self.outcomes[0].at < first.at):
             return self.outcomes[0]
@@ -78,13 +93,17 @@ class Mailbox:
         return entries
 
     def take_messages(self) -> list[Entry]:
-        """All but a cancel."""
-        messages = [message for message, _ in self._messages]
-        if messages:
-            self.taken = self._messages[-1][1]
-            self._messages.clear()
+        """All that come before a cancel."""
+        messages = []
+        while self._messages and self._can_take_message():
+            message, self.taken = self._messages.popleft()
+            messages.append(message)
         self._catch_up()
         return messages
+
+    def _can_take_message(self) -> bool:
+        """Mail is taken by number, so to take a later message would lose a cancel that waits."""
+        return self._cancel is None or self._messages[0][1] <= self._cancel_seq
 
     def _catch_up(self) -> None:
         # A cancel takes a number without a part, so numbers can be left over.

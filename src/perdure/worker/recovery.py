@@ -17,10 +17,12 @@ from perdure.model.journal import (
     TIMERS,
     Abandoned,
     Called,
+    CancelRequested,
     Completed,
     Ended,
     Entry,
     Failed,
+    Retrying,
     encode_entries,
 )
 from perdure.model.records import new_token
@@ -58,6 +60,13 @@ def next_generation(execution: Execution, ended: Ended, now: int) -> bytes:
     created = replace(old, at=now, input=ended.value, seed=new_token(), searchable=None)
     created.last_step = execution.last_step
     return encode_entries([created, *execution.context.unread()])
+
+
+def is_stale(entry: Entry, execution: Execution) -> bool:
+    """A cancel that has been delivered, or word from a child of an earlier generation."""
+    if isinstance(entry, Completed | Failed | Retrying):
+        return entry.step <= execution.created.last_step
+    return type(entry) is CancelRequested and execution.cancelled
 
 
 def cut_off(execution: Execution, command: Command, now: int) -> Failed:

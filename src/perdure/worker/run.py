@@ -15,7 +15,6 @@ from perdure.model.journal import (
     TIMERS,
     Begun,
     Called,
-    CancelRequested,
     Completed,
     Created,
     Delegated,
@@ -52,6 +51,7 @@ from perdure.worker.outbox import Outbox
 from perdure.worker.recovery import (
     cut_off,
     goes_back,
+    is_stale,
     next_generation,
     quarantine,
     restore,
@@ -190,7 +190,7 @@ class HotRun:
             self._claim = None
             host.spawn(answer_question(host, self.lane, created, self._answered))
             return False
-        if created.parent or any(type(entry) is Delegated for entry in history.entries):
+        if created.parent or history.delegated:
             self._family = Family(host, self.run_id, self.lane, created)
             self._family.recall(history)
         is_retry = ended is not None and ended.retry_at is not None and history.resume is None
@@ -205,18 +205,18 @@ class HotRun:
             return False
         if claim.strikes >= MAX_STRIKES:
             raise quarantine(self.run_id, history, claim.strikes)
-        self._retries, self._last_old_step = history.retries, history.last_step
+        self._last_old_step = history.last_step
         definition = host.definition(self.lane, created.origin)
-        interrupted = claim.interrupted and history.resume is None
+        interrupted = claim.interrupted and history.resume is None and (is_retry or not rewinds)
 
         def fresh() -> Execution:
             execution = host.watchdog.watched = self._open(definition, created)
             return execution
 
         execution = restore(fresh, history, late, now)
-        self._begun_before = history.begun
+        self._retries, self._begun_before = history.retries, history.begun
         if rewinds and self._family is not None:
-            self._family.rewound(execution, history)
+            self._family.rewound(history)
         if Outbox.is_needed(history):
             self._need_outbox(execution).recall(history, rewinds, self._last_old_step, now)
         if interrupted:
@@ -263,7 +263,7 @@ class HotRun:
                 return None
             else:
                 self._mailbox.remove(entry)
-                if type(entry) is not CancelRequested or not execution.cancelled:
+                if not is_stale(entry, execution):
                     return entry
 
     def _dispatch(self, execution: Execution, now: int) -> bool:
@@ -341,8 +341,12 @@ class HotRun:
 
     def _end(self, execution: Execution, ended: Ended, now: int) -> None:
         ended.at = now
-        if self._was_refused and self._mailbox.cancel_at is not None and not execution.cancelled:
-            # Its replay alone brings it to its end, so there is no await left to cancel.
+        if (
+            self._mailbox.cancel_at is not None
+            and not execution.cancelled
+            and (self._was_refused or ended.status is PENDING)
+        ):
+            # It comes to its end, or to a new start, with no await left to cancel.
             ended = Ended(now, CANCELLED, failure=ended.failure, cut=ended.cut, redo=ended.redo)
         entries, error = [*execution.entries, ended], execution.error
         detail = None
@@ -394,6 +398,8 @@ class HotRun:
             effects = effects or Effects()
             effects.restart = restart
             self._need_outbox(execution).add_to(effects, entries)
+            if self._family is not None:
+                self._family.redirect(effects)
         if self._beginning:
             self._being_begun, self._beginning = self._beginning, ()
         turn = self._turn = Turn(

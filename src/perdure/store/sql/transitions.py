@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from perdure.model.journal import Ended, ResumeRequested, encode_entries, last_entry
+from perdure.model.journal import Ended, Entry, ResumeRequested, encode_entries, last_entry
 from perdure.model.outcomes import report
 from perdure.model.records import (
     DONE,
@@ -109,11 +109,13 @@ class Transitions:
             if await ledger.find(GATES, turn.run_id, step) is None:
                 return Verdict(Outcome.MAIL_FIRST)
         run = self._turn(run, turn)
+        if not turn.body:
+            run.seq += 1  # so that the fence knows a repeat of this turn too
         for start in effects.children:
             if (child := runs.get(start.run_id)) is None:
                 self._turn(None, start)
             elif start.new is not None and child.parent == run.id:
-                await self._rejoin(run, child, start.new.tie)
+                await self._rejoin(run, child, start.new.tie, last_entry(start.body))
         for run_id in effects.cancels:
             # A fork's journal also names the children of the run that it was copied from.
             if (child := runs.get(run_id)) and child.parent == run.id:
@@ -165,7 +167,7 @@ class Transitions:
         self._ledger.changed[child.id] = child
         await self._cancel(child)
 
-    async def _rejoin(self, parent: RunRow, child: RunRow, tie: Tie) -> None:
+    async def _rejoin(self, parent: RunRow, child: RunRow, tie: Tie, request: Entry) -> None:
         """A parent that was taken back waits again for a child that it had started."""
         ledger = self._ledger
         was_abandoned = child.tie in (Tie.NONE, Tie.RERUN)
@@ -183,7 +185,7 @@ class Transitions:
             assert type(ended) is Ended
             ledger.post(parent, encode_entries([report(child.id, child.parent_step, ended)]))
         else:
-            self._reopen(child, None)
+            self._reopen(child, request if type(request) is ResumeRequested else None)
 
     # Requests from outside
 
@@ -249,7 +251,9 @@ class Transitions:
         if run.started_at is not None:
             for gate in await ledger.session.select(GATES, "WHERE run_id = ?", run.id):
                 ledger.remove(GATES, run.id, gate.step)
-            for child in await ledger.lock_where("parent", "= ? {lock}", run.id):
+            await ledger.lock_where("parent", "= ? {lock}", run.id)
+            # From the ledger, which also has those that this transaction has started.
+            for child in [row for row in ledger.runs.values() if row.parent == run.id]:
                 if child.tie in (Tie.ATTACHED, Tie.RERUN) and child.status not in FINISHED:
                     await self._abandon(child)
         await self._tell_parent(run, [encode_entries([report(run.id, run.parent_step, ended)])])
@@ -262,12 +266,14 @@ class Transitions:
         if run.status not in STOPPED or (run.status == SUCCESS and not request.from_step):
             return False
         self._remember(run, request_id)
-        self._reopen(run, request.from_step)
+        self._reopen(run, ResumeRequested(self._ledger.now, request.from_step))
         return True
 
-    def _reopen(self, run: RunRow, from_step: int | None) -> None:
+    def _reopen(self, run: RunRow, request: ResumeRequested | None) -> None:
+        """Without a request it is a retry, which repeats no at-most-once step."""
         ledger = self._ledger
-        ledger.record(run, ResumeRequested(ledger.now, from_step))
+        if request is not None:
+            ledger.record(run, request)
         if run.status in FINISHED:
             run.cancel_at = None
         elif run.cancel_at is not None:
