@@ -102,6 +102,7 @@ async def test_a_person_finds_and_decides_the_approval_that_run_waits_for(cli, d
     log = running.log.read_text()
     assert json.dumps([2, False, "clerk", "no funds", {"cents": 5}]) in log
     assert "perdure approve o --approve" in log
+    assert "(rejected by clerk)" in cli("status", "o").stdout
     assert "approved=False by=clerk comment=no funds" in cli("events", "o").stdout
     assert [run["run_id"] for run in cli.json("list", "--where", "order=a=1", "--json")] == ["o"]
     assert "KEY=VALUE" in cli.refusal("list", "--where", "order")

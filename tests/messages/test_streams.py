@@ -144,3 +144,25 @@ async def test_bad_input_to_a_stream_is_refused(sqlite_client):
         await rest_of(sqlite_client.stream_workflow("nobody"))
     with pytest.raises(InvalidInput, match="cursor"):
         await rest_of(sqlite_client.stream_workflow("nobody", after=-1))
+
+
+async def test_resuming_from_a_step_on_another_worker_voids_its_items(sqlite_url):
+    attempts = []
+
+    @activity
+    async def model():
+        attempts.append(1)
+        current_activity().emit(len(attempts))
+
+    @workflow
+    async def flow():
+        await remote_activity("model")()
+
+    first, second = Worker(sqlite_url), Worker(sqlite_url)
+    first.register(workflows=[flow])
+    second.register(activities=[model])
+    async with Client(sqlite_url) as client, first, second:
+        await client.run_workflow(flow, run_id="r")
+        await client.resume_workflow("r", "model")
+        await client.get_workflow_result("r")
+        assert await rest_of(client.stream_workflow("r")) == [2]

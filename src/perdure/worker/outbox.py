@@ -17,6 +17,7 @@ from perdure.model.journal import (
     Indexed,
     Kind,
     Streaming,
+    encode_entries,
 )
 from perdure.model.records import Chunk, Effects, Gate
 from perdure.model.typed import json_schema
@@ -60,6 +61,9 @@ class Outbox:
         if step not in self._streamed:
             self._streamed.add(step)
             self._execution.deliver(Streaming(now, step))
+            if parent := self._parent:  # which voids the items if a rewind gives the step up
+                notice = encode_entries([Streaming(now, parent.step)])
+                self._waiting.append(Outgoing(parent.run_id, notice))
         self._waiting.append(Chunk(now, self._parent.step if self._parent else step, value))
 
     def starts_again(self, step: int, now: int) -> None:

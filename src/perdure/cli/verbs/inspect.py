@@ -2,7 +2,7 @@
 
 import click
 
-from perdure import RunStatus, Status, StepInfo
+from perdure import Client, Event, RunStatus, Status, StepInfo
 from perdure.cli.options import json_option, verb
 from perdure.cli.output import (
     as_json_text,
@@ -27,7 +27,14 @@ _MOST_STEPS = 50
 @json_option
 def status(run_id: str, as_json: bool) -> None:
     """Show a run and its steps."""
-    run = with_client(lambda client: client.get_workflow_status(run_id))
+
+    async def work(client: Client) -> RunStatus:
+        run = await client.get_workflow_status(run_id)
+        if not as_json and any(step.kind == "approval" for step in run.steps):
+            _add_decisions(run.steps, await client.get_workflow_events(run_id))
+        return run
+
+    run = with_client(work)
     run.input_data, run.result = codec.to_json(run.input_data), codec.to_json(run.result)
     if as_json:
         show_json(run)
@@ -41,6 +48,21 @@ def status(run_id: str, as_json: bool) -> None:
     # A traceback ends with the error, and a suspension's reason has several lines.
     if explanation := run.traceback or (run.status is Status.SUSPENDED and run.error):
         show("\n" + printable(explanation.rstrip(), lines=True))
+
+
+def _add_decisions(steps: list[StepInfo], trail: list[Event]) -> None:
+    """An approval's step succeeds whatever the answer, so its line must give the answer."""
+    answers = {}
+    for event in trail:
+        data = event.event_data
+        if event.event_type == "approval_timed_out":
+            answers[data["step_id"]] = "timed out"
+        elif event.event_type == "approval_decided":
+            verdict = "approved" if data["approved"] else "rejected"
+            answers[data["step_id"]] = f"{verdict} by {data['by']}" if data["by"] else verdict
+    for step in steps:
+        if step.status is Status.SUCCESS and step.step_id in answers:
+            step.arguments = f"({answers[step.step_id]}) {step.arguments}"
 
 
 def _facts(run: RunStatus) -> dict[str, object]:
