@@ -48,6 +48,7 @@ from perdure.model.views import (
     Approval,
     Decision,
     Event,
+    LogPiece,
     RunInfo,
     RunStatus,
     ScheduleInfo,
@@ -59,6 +60,9 @@ from perdure.model.views import (
 
 if TYPE_CHECKING:
     from perdure.client.sync import SyncClient
+    from perdure.specs.builder import SpecBuilder
+    from perdure.specs.checks import InvalidSpec
+    from perdure.specs.model import Spec
     from perdure.worker.worker import Worker
 
 __all__ = [
@@ -76,8 +80,10 @@ __all__ = [
     "Event",
     "InvalidArguments",
     "InvalidInput",
+    "InvalidSpec",
     "JournalTooLong",
     "Limits",
+    "LogPiece",
     "NoWorkerWarning",
     "OutcomeUnknown",
     "PerdureError",
@@ -90,6 +96,8 @@ __all__ = [
     "Saga",
     "ScheduleInfo",
     "ScheduleNotFound",
+    "Spec",
+    "SpecBuilder",
     "Status",
     "Step",
     "StepInfo",
@@ -123,7 +131,13 @@ __all__ = [
 
 logging.getLogger("perdure").addHandler(logging.NullHandler())
 
-_LOADED_ON_USE = {"SyncClient": "perdure.client.sync", "Worker": "perdure.worker.worker"}
+_LOADED_ON_USE = {
+    "InvalidSpec": "perdure.specs.checks",
+    "Spec": "perdure.specs.model",
+    "SpecBuilder": "perdure.specs.builder",
+    "SyncClient": "perdure.client.sync",
+    "Worker": "perdure.worker.worker",
+}
 
 if not TYPE_CHECKING:
 

@@ -30,6 +30,7 @@ class Activity(Definition, CallOptions, Generic[P, R]):
 
     kind = "activity"
     _by_name = False
+    stays_local = False  # it runs where its workflow does, registered or not
 
     def __init__(
         self,

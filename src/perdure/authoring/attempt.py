@@ -62,6 +62,18 @@ class ActivityContext(ABC):
     def scheduled_for(self) -> datetime | None:
         return to_datetime(self._tick.at) if self._tick else None
 
+    @property
+    def has_secrets(self) -> bool:
+        return bool(self._masking)
+
+    def scrub(self, text: str) -> str:
+        """`text` without the run's metadata values and masked inputs, fit to be shown."""
+        return self._masking.scrub(text)
+
+    @property
+    def _masking(self) -> Metadata:
+        return self.metadata
+
     def __repr__(self) -> str:
         return f"<attempt {self.attempt} of {self.name}>"
 

@@ -53,8 +53,10 @@ def call_activity(
     else:
         frozen = codec.dump([list(args), kwargs])
         digest, shown = identify(bound, codec.has_tags(frozen), execution.metadata)
-    detail = callee, frozen
-    return execution.issue(_ACTIVITY, callee.name, digest, shown, decode, detail)  # type: ignore[return-value]
+    detail, name = (callee, frozen), callee.name
+    if callee.label is not None:
+        name, digest = callee.label, codec.digest(f"{name} {digest}".encode())
+    return execution.issue(_ACTIVITY, name, digest, shown, decode, detail)  # type: ignore[return-value]
 
 
 def _identify_long(execution: Execution, name: str, bound: dict[str, Any]) -> tuple[str, str]:

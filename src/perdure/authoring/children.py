@@ -60,7 +60,11 @@ def _child_id(execution: Execution, name: str, digest: str) -> str:
 
 
 def call_child(
-    execution: Execution, child: Definition | str, data: dict[str, Any], queue: str | None
+    execution: Execution,
+    child: Definition | str,
+    data: dict[str, Any],
+    queue: str | None,
+    label: str | None = None,
 ) -> Command:
     definition, name = (None, child) if isinstance(child, str) else (child, child.name)
     shown, searchable = data, None
@@ -72,13 +76,14 @@ def call_child(
         }
     stored = codec.dump(data)
     digest, preview = identify(shown, codec.has_tags(stored), execution.metadata)
+    if label is not None:
+        digest = codec.digest(f"{name} {digest} {check_name('a label', label)}".encode())
+    check_name("a workflow's name", name)
     call = ChildCall(
         _child_id(execution, name, digest), name, definition, queue, stored, searchable, []
     )
     decode = definition.load_result if definition else lambda data: codec.load(data, strict=False)
-    return execution.issue(
-        Kind.CHILD, check_name("a workflow's name", name), digest, preview, decode, call
-    )
+    return execution.issue(Kind.CHILD, label or name, digest, preview, decode, call)
 
 
 class _Child(Generic[R]):

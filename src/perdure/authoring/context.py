@@ -3,12 +3,14 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from random import Random
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, overload
 from uuid import UUID
+
+from msgspec import Raw
 
 from perdure.authoring.activity import Activity
 from perdure.authoring.approvals import Request, wait_for_decision
@@ -22,13 +24,16 @@ from perdure.authoring.remote import RemoteActivity
 from perdure.authoring.saga import Saga
 from perdure.authoring.streams import dump_chunk
 from perdure.core.execution import ContinueAsNew, Execution
+from perdure.core.throttle import Throttle
 from perdure.model import codec
 from perdure.model.errors import InvalidInput, PerdureError
+from perdure.model.exceptions import readable
 from perdure.model.inputs import as_object
-from perdure.model.journal import Indexed, Kind, Message
+from perdure.model.journal import Assigned, Indexed, Kind, Message, Shown
 from perdure.model.limits import check_name
 from perdure.model.masking import Metadata
 from perdure.model.records import Chunk, search_text
+from perdure.model.status import Status
 from perdure.model.times import (
     Duration,
     describe_duration,
@@ -72,7 +77,7 @@ class WorkflowContext:
 
     @property
     def metadata(self) -> Metadata:
-        return self._execution.metadata
+        return Metadata(self._execution.metadata)
 
     @property
     def schedule_id(self) -> str | None:
@@ -214,6 +219,7 @@ class WorkflowContext:
         detached: bool = False,
         *,
         queue: str | None = None,
+        label: str | None = None,
     ) -> StartedChild[R]: ...
     @overload
     def start_child(
@@ -223,6 +229,7 @@ class WorkflowContext:
         detached: bool = False,
         *,
         queue: str | None = None,
+        label: str | None = None,
     ) -> StartedChild[Any]: ...
     def start_child(
         self,
@@ -231,11 +238,14 @@ class WorkflowContext:
         detached: bool = False,
         *,
         queue: str | None = None,
+        label: str | None = None,
     ) -> StartedChild[Any]:
         """A child workflow. A `detached` one outlives this run and is not cancelled with it."""
         child = workflow if isinstance(workflow, str) else definition_of(workflow)
         queue = None if queue is None else check_name("a queue", queue)
-        command = call_child(self._execution, child, as_object("the input", input_data), queue)
+        command = call_child(
+            self._execution, child, as_object("the input", input_data), queue, label
+        )
         if detached:
             command.detached = True
         return StartedChild(self._execution, command)
@@ -269,6 +279,26 @@ class WorkflowContext:
     def emit(self, value: Any) -> None:
         """Add a value to the run's stream."""
         self._execution.send(Chunk(self._execution.now, 0, dump_chunk(value)))
+
+    def limit_parallel(self, most: int) -> None:
+        """Have at most this many steps and children under way. Unlike a semaphore, it ties no step
+        to those before it, so a retry does not repeat later ones that have succeeded."""
+        if type(most) is not int or most < 1:
+            raise InvalidInput(f"the limit must be 1 or more, not {most!r:.60}")
+        throttle = self._execution.throttle = self._execution.throttle or Throttle(most)
+        throttle.most = most
+
+    def show_step(self, name: str, status: Status | str, error: str | None = None) -> None:
+        """Set the status that the latest step of that name is shown with, or add such a step."""
+        run, name = self._execution, check_name("a step's name", name)
+        run.record(
+            Shown(run.now, name, Status(status), error and readable(run.metadata.scrub(error)))
+        )
+
+    def show_variables(self, values: Mapping[str, Any]) -> None:
+        """Add to the `variables` of the run's status."""
+        data = codec.dump(as_object("the variables", values))
+        self._execution.record(Assigned(self._execution.now, Raw(data)))
 
     # For the engine
 

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property, update_wrapper
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Raw
 
@@ -30,6 +30,8 @@ class Definition:
     handlers: Handlers
     schedules: tuple[ScheduleSpec, ...] = ()
     debounce: float | None = None
+    masked: tuple[str, ...] = ()
+    source: Literal["code", "pipeline", "spec"] = "code"
     # Of a run as a whole, as opposed to an attempt at a step.
     run_timeout: float | None = None
     run_policy = NO_RETRIES
@@ -92,6 +94,9 @@ class Definition:
             schema,
             list(self.searchable),
             self.debounce,
+            self.masked,
+            self.source,
+            self.signature.takes_more_args,
         )
 
 

@@ -24,6 +24,7 @@ class CallOptions:
 
     name: str
     queue: str | None = None
+    label: str | None = None
     chosen_timeout: float | None = None
     chosen_policy: RetryPolicy | None = None
 
@@ -33,9 +34,11 @@ class CallOptions:
         timeout: Duration | None = None,
         retry_policy: RetryPolicy | None = None,
         queue: str | None = None,
+        label: str | None = None,
     ) -> Self:
-        """The same activity with other options, for one call."""
+        """The same activity with other options, for one call. A `label` is the step's name."""
         changed = copy(self)
+        changed.label = self.label if label is None else check_name("a label", label)
         changed.chosen_timeout = to_timeout(timeout) or self.chosen_timeout
         changed.chosen_policy = check_policy(retry_policy) or self.chosen_policy
         changed.queue = self.queue if queue is None else check_name("a queue", queue)

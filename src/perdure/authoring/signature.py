@@ -29,6 +29,7 @@ class Signature:
             p.name: p for p in every if p.kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)
         }
         self._open = any(p.kind is _P.VAR_KEYWORD for p in every)
+        self.takes_more_args = any(p.kind is _P.VAR_POSITIONAL for p in every)
         self._positional = [p.name for p in every if p.kind <= _P.POSITIONAL_OR_KEYWORD]
         self._required = {p.name for p in self.parameters.values() if p.default is _P.empty}
         self._by_keyword = {n for n, p in self.parameters.items() if p.kind > _P.POSITIONAL_ONLY}

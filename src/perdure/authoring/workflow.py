@@ -90,6 +90,8 @@ class Workflow(Definition, Generic[P, R]):
             args = context, *args
         if instance is None:
             return codec.dump(await self.target(*args, **kwargs))
+        if execution.early_messages:
+            context.inbox  # noqa: B018  (making it hands carried messages to their handlers)
         try:
             result = await instance.run(*args, **kwargs)
         except ContinueAsNew:

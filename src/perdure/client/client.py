@@ -12,6 +12,7 @@ from perdure.client.events import Trail
 from perdure.client.forking import forked_journal
 from perdure.client.messaging import Messaging
 from perdure.client.scheduling import Scheduling
+from perdure.client.specs import Specs
 from perdure.model import codec
 from perdure.model.errors import (
     InvalidInput,
@@ -43,7 +44,7 @@ from perdure.store.link import Pace
 R = TypeVar("R")
 
 
-class Client(Messaging, Scheduling):
+class Client(Messaging, Scheduling, Specs):
     """Use it as `async with Client() as client`. With `auto_start_worker`, it also serves runs."""
 
     # Starting

@@ -11,18 +11,21 @@ from perdure.model.history import History, load_metadata
 from perdure.model.journal import (
     TIMERS,
     Abandoned,
+    Assigned,
     Called,
     Completed,
     Delegated,
     Entry,
     Failed,
     Kind,
+    Queued,
     Resumed,
     Retrying,
+    Shown,
     Started,
     decode_entries,
 )
-from perdure.model.masking import Metadata
+from perdure.model.masking import MASK, Metadata
 from perdure.model.records import Peer, RunRecord
 from perdure.model.status import FINISHED, STOPPED, Status
 from perdure.model.times import describe_time, to_datetime
@@ -90,7 +93,16 @@ def run_status(
     metadata, ended = load_metadata(history.created), history.ended
     signature = definition.signature if definition else None
     hint = signature.argument_hint if signature else Any
-    status.input_data = codec.load(history.created.input, hint, strict=False)
+    hide = dict.fromkeys(history.created.masked, MASK)
+    data = metadata.without_hidden(codec.load(history.created.input, hint, strict=False))
+    status.input_data = (
+        {k: hide.get(k, v) for k, v in data.items()} if type(data) is dict else {"arguments": data}
+    )
+    for entry in history.entries:
+        if type(entry) is Assigned:
+            status.variables |= (
+                metadata.without_hidden(codec.load(entry.values, strict=False)) | hide
+            )
     status.metadata = metadata.masked()
     status.searchable = {k: v for k, v in history.searchable.items() if v is not None}
     status.scheduled_for = _time(history.created.tick.at if history.created.tick else None)
@@ -102,7 +114,7 @@ def run_status(
     status.max_retries = started.max_retries if started else policy
     if ended is not None and run.status is Status.SUCCESS:
         hint = signature.hints["return"] if signature else Any
-        status.result = codec.load(ended.value, hint, strict=False)
+        status.result = metadata.without_hidden(codec.load(ended.value, hint, strict=False))
     elif ended is not None and ended.failure and history.resume is None:
         status.error = status.error or metadata.scrub(ended.failure.summary)
         status.traceback = metadata.scrub(ended.failure.traceback)
@@ -111,9 +123,25 @@ def run_status(
 
 def steps_of(history: History, metadata: Metadata, run_status: Status) -> list[StepInfo]:
     steps: dict[int, StepInfo] = {}
+    latest: dict[str, StepInfo] = {}
+    queued: set[int] = set()
     for entry in history.entries:
-        if type(entry) is Called and entry.kind not in TIMERS:
-            steps[entry.step] = StepInfo(
+        if type(entry) is Shown:
+            at = to_datetime(entry.at)
+            if (shown := latest.pop(entry.name, None)) is None:  # it made no call, so it has no id
+                shown = steps[-len(steps) - 1] = StepInfo(
+                    step_id=0,
+                    kind="step",
+                    name=entry.name,
+                    status=entry.status,
+                    attempts=0,
+                    arguments="",
+                    started_at=at,
+                )
+            shown.status, shown.error = entry.status, shown.error or entry.error
+            shown.finished_at = shown.finished_at or at
+        elif type(entry) is Called and entry.kind not in TIMERS:
+            steps[entry.step] = latest[entry.name] = StepInfo(
                 step_id=entry.step,
                 kind=str(entry.kind),
                 name=entry.name,
@@ -129,6 +157,11 @@ def steps_of(history: History, metadata: Metadata, run_status: Status) -> list[S
                     step.status, step.due_at = Status.RUNNING, None
         elif isinstance(entry, _OF_A_STEP) and (found := steps.get(entry.step)) is not None:
             _update(found, entry, metadata)
+        elif type(entry) is Queued and (found := steps.get(entry.step)) is not None:
+            found.status, found.due_at = Status.PENDING if entry.waits else Status.RUNNING, None
+            (queued.add if entry.waits else queued.discard)(entry.step)
+            if found.error is None:
+                found.started_at = to_datetime(entry.at)
     for step in steps.values():
         is_live = run_status is Status.RUNNING or (step.child_run_id and run_status not in FINISHED)
         if step.status is Status.WAITING and is_live and step.kind != Kind.APPROVAL:
@@ -138,8 +171,11 @@ def steps_of(history: History, metadata: Metadata, run_status: Status) -> list[S
             step.status = Status.CANCELLED
         elif step.status is Status.RUNNING and run_status in (Status.PENDING, Status.SUSPENDED):
             step.status = Status.PENDING
-        between = step.status in (Status.FAILED, Status.WAITING) and step.kind != Kind.APPROVAL
-        step.attempts = history.failed_attempts.get(step.step_id, 0) + (not between)
+        elif step.status is Status.PENDING and run_status in FINISHED:
+            step.status = Status.CANCELLED
+        failed = history.failed_attempts.get(step.step_id, 0)
+        between = failed and step.status in (Status.FAILED, Status.FAILED_IGNORED, Status.WAITING)
+        step.attempts = failed + (not between and step.step_id > 0 and step.step_id not in queued)
     return list(steps.values())
 
 

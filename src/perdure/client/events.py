@@ -14,6 +14,7 @@ from perdure.model.journal import (
     TIMERS,
     Abandoned,
     Answered,
+    Assigned,
     Called,
     CancelRequested,
     Completed,
@@ -25,12 +26,14 @@ from perdure.model.journal import (
     Indexed,
     Kind,
     Patched,
+    Queued,
     Recovered,
     Rejected,
     Resumed,
     ResumeRequested,
     Retrying,
     Rewound,
+    Shown,
     Signalled,
     Started,
     Suspended,
@@ -103,6 +106,14 @@ class Trail:
             case Indexed():
                 values = {k: v and self._metadata.scrub(v) for k, v in entry.values.items()}
                 return "searchable_set", {"values": values}
+            case Queued() if call := self._calls.get(entry.step):
+                which = "step_queued" if entry.waits else "step_dequeued"
+                return which, {"step_id": entry.step, "name": call.name}
+            case Shown():
+                error = {"error": entry.error} if entry.error else {}
+                return "step_shown", {"name": entry.name, "status": entry.status} | error
+            case Assigned():
+                return "variables_set", {"values": self._preview(entry.values)}
             case Undoing():
                 return "saga_undoing", {}
             case Ended(status=Status.PENDING):

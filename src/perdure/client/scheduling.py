@@ -42,6 +42,7 @@ class Scheduling(ClientBase):
         lane = Lane(target.kind, target.name, target.version, target.queue)
         origin = target.definition.origin if target.definition else ""
         spec = make_spec(lane, origin, target.input, cron, options)
+        spec.masked = target.masked
         await store.put_schedules([spec])
         return spec.id
 
@@ -140,7 +141,7 @@ def _info(stored: StoredSchedule) -> ScheduleInfo:
         cron=timing.description if timing.cron else None,
         interval=timing.interval / SECOND or None,
         timezone=timing.timezone,
-        input_data=codec.load(spec.input.encode(), strict=False),
+        input_data=codec.load(spec.input.encode(), strict=False) | dict.fromkeys(spec.masked, MASK),
         metadata=dict.fromkeys(codec.stored_to_json(spec.metadata.encode()), MASK),
         queue=spec.lane.queue,
         max_instances=spec.max_instances,

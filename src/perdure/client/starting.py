@@ -44,6 +44,7 @@ class Target(NamedTuple):
     searchable: dict[str, str] | None
     debounce: float | None
     definition: Definition | None
+    masked: tuple[str, ...] = ()
 
 
 def new_run_id(now: int, nonce: int = 0) -> str:
@@ -64,7 +65,15 @@ def target_of(found: Definition, data: Any) -> Target:
     search = found.search_values(checked) if found.searchable else None
     queue = found.queue or DEFAULT_QUEUE
     return Target(
-        found.kind, found.name, found.version, queue, checked, search, found.debounce, found
+        found.kind,
+        found.name,
+        found.version,
+        queue,
+        checked,
+        search,
+        found.debounce,
+        found,
+        found.masked,
     )
 
 
@@ -86,10 +95,11 @@ async def resolve(
     if not workflows and (found := registry.find("activity", name, wanted)):
         return target_of(found, data)
     if stored:
-        from perdure.client.schemas import check_against_schema
-
         info = (workflows or stored)[-1]
-        check_against_schema(name, data, info.input_schema)
+        if info.input_schema["properties"] or not info.input_schema["additionalProperties"]:
+            from perdure.client.schemas import check_against_schema
+
+            check_against_schema(name, data, info.input_schema)
         return Target(
             info.kind,
             name,
@@ -99,6 +109,7 @@ async def resolve(
             _indexable(info, data),
             info.debounce,
             None,
+            info.masked,
         )
     if allow_unknown:
         return Target("workflow", name, wanted or "", DEFAULT_QUEUE, data, None, None, None)
@@ -138,6 +149,7 @@ def prepare(
         target.definition.origin if target.definition else "",
     )
     new = NewRun(lane, now, nonce, None, run_id is None)
+    created.masked = target.masked
     if key is not None:
         new.key = created.key = check_name("a key", key)
     new.searchable = created.searchable = target.searchable

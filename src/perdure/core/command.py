@@ -32,6 +32,7 @@ class Command(Future):
 
     failures = 0  # attempts that count against the retry policy
     detached = False  # it outlives the run
+    is_queued = is_delegated = False
     where = ""
     _was_awaited = False
 

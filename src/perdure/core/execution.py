@@ -17,6 +17,7 @@ from perdure.core.command import Command, calling_line
 from perdure.core.draws import Draws
 from perdure.core.loop import Callback, Task, WorkflowLoop
 from perdure.core.recall import Recall
+from perdure.core.throttle import Throttle
 from perdure.model.errors import InvalidInput, JournalTooLong
 from perdure.model.failure import Failure
 from perdure.model.history import load_metadata, turn_name
@@ -28,6 +29,7 @@ from perdure.model.journal import (
     CancelRequested,
     Completed,
     Created,
+    Delegated,
     Ended,
     Entry,
     Failed,
@@ -35,6 +37,7 @@ from perdure.model.journal import (
     Kind,
     Message,
     Patched,
+    Queued,
     Resumed,
     ResumeRequested,
     Retrying,
@@ -71,6 +74,7 @@ class Execution:
     ended: Ended | None = None
     error: BaseException | None = None
     recall: Recall | None = None
+    throttle: Throttle | None = None
     replaying = False
     copying = False  # a rewind is delivering again what had already happened
     cancelled = False
@@ -280,6 +284,10 @@ class Execution:
                 failed[entry.step] = failed.get(entry.step, 0) + 1
                 command.failures += 1
                 self._set_due(command, entry.due)
+        elif type(entry) is Queued and entry.step in self.pending:
+            self.pending[entry.step].is_queued = entry.waits
+        elif type(entry) is Delegated and entry.step in self.pending:
+            self.pending[entry.step].is_delegated = True
         elif type(entry) is ResumeRequested or type(entry) is Resumed:
             for command in self.pending.values():
                 if command.kind is Kind.REPAIR:

@@ -67,8 +67,8 @@ def to_json(value: Any, *, reveal: bool = False) -> Any:
     return _untag(Packer().pack(value), reveal)
 
 
-def stored_to_json(data: bytes | msgspec.Raw) -> Any:
-    return _untag(_decode(data)) if _TAG in bytes(data) else _decode(data)
+def stored_to_json(data: bytes | msgspec.Raw, *, reveal: bool = False) -> Any:
+    return _untag(_decode(data), reveal) if _TAG in bytes(data) else _decode(data)
 
 
 def _untag(packed: Any, reveal: bool = False) -> Any:

@@ -24,7 +24,7 @@ _MONTHS = (
 _FIELDS = ("second", "minute", "hour", "day of month", "month", "day of week")
 _RANGES = ("0-59", "0-59", "0-23", "1-31", "1-12 or JAN-DEC", "0-7 or SUN-SAT")
 _DAY_GROUPS = {
-    **dict.fromkeys(["*", "all", "all days", "daily", "every day", "everyday"], "0-6"),
+    **dict.fromkeys(["*", "all", "all days", "alldays", "daily", "every day", "everyday"], "0-6"),
     **dict.fromkeys(["weekdays", "weekday"], "1-5"),
     **dict.fromkeys(["weekends", "weekend"], "6,0"),
 }

@@ -24,12 +24,19 @@ from perdure.model.journal import (
     Streaming,
     Trigger,
 )
-from perdure.model.masking import Metadata
+from perdure.model.masking import Metadata, WithHidden
 
 _UNKNOWN = OutcomeUnknown.__name__
 
 
 def load_metadata(created: Created) -> Metadata:
+    if created.masked or created.hidden:
+        data = codec.stored_to_json(created.input, reveal=True) if created.masked else {}
+        hidden = [
+            *created.hidden,
+            *(data[key] for key in created.masked if data.get(key) is not None),
+        ]
+        return WithHidden(codec.load(created.metadata, strict=False), hidden)
     if created.metadata == EMPTY:
         return Metadata()
     return Metadata(codec.load(created.metadata, strict=False))

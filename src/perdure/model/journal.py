@@ -86,6 +86,9 @@ class Created(Entry, tag="created"):
     question: Question | None = None
     tick: Tick | None = None
     key: str | None = None
+    # The names of its masked inputs, and the values of its ancestors'.
+    masked: tuple[str, ...] = ()
+    hidden: tuple[Any, ...] = ()
 
 
 class Trigger(Entry):
@@ -190,6 +193,25 @@ class Indexed(Entry, tag="indexed"):
     values: dict[str, str | None]
 
 
+class Queued(Entry, tag="queued"):
+    """A step waits for a place among its run's parallel steps, or has got one."""
+
+    step: int
+    waits: bool
+
+
+class Shown(Entry, tag="shown"):
+    """The status of a step as its workflow sees it, also of one that made no call."""
+
+    name: str
+    status: Status
+    error: str | None = None
+
+
+class Assigned(Entry, tag="assigned"):
+    values: Raw
+
+
 class Undoing(Entry, tag="undoing"):
     """The saga that began with this step is being undone."""
 
@@ -255,6 +277,9 @@ AnyEntry: TypeAlias = (
     | Rejected
     | Patched
     | Indexed
+    | Queued
+    | Shown
+    | Assigned
     | Undoing
     | Called
     | Retrying

@@ -1,6 +1,7 @@
 """Metadata may hold access tokens, so its values stay out of whatever is shown or logged."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 from urllib.parse import quote, quote_plus
 from uuid import UUID
@@ -13,10 +14,14 @@ from perdure.model.scalars import is_secret
 MASK = "***"
 # Hiding shorter values inside other text would garble it: "eu", "prod", "1".
 _SHORTEST_SECRET = 8
+_SHORTEST_HIDDEN = 3
 
 
 class Metadata(dict[str, Any]):
     """A run's metadata. It reads like any dict, but prints masked."""
+
+    # The values of masked inputs, which are hidden in the same places.
+    hidden: Sequence[Any] = ()
 
     def masked(self) -> dict[str, str]:
         return dict.fromkeys(self, MASK)
@@ -26,29 +31,60 @@ class Metadata(dict[str, Any]):
 
     def scrub(self, text: str) -> str:
         """`text` without the values, also where they were passed on or quoted in an error."""
-        for secret in sorted(set(_spellings(self)), key=len, reverse=True) if self else ():
+        for secret in self._secrets if self else ():
             text = text.replace(secret, MASK)
         return text
 
+    @cached_property
+    def _secrets(self) -> list[str]:
+        spellings = {
+            *_spellings(self, _SHORTEST_SECRET),
+            *_spellings(self.hidden, _SHORTEST_HIDDEN),
+        }
+        return sorted(spellings, key=len, reverse=True)
 
-def _spellings(value: Any) -> Iterator[str]:
+    def without_hidden(self, value: Any) -> Any:
+        """An input, variable or result as it may be shown."""
+        if not self.hidden:
+            return value
+        if isinstance(value, dict):
+            return {key: self.without_hidden(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.without_hidden(item) for item in value]
+        if any(type(value) is type(secret) and value == secret for secret in self.hidden):
+            return MASK
+        return WithHidden({}, self.hidden).scrub(value) if isinstance(value, str) else value
+
+
+class WithHidden(Metadata):
+    """True also when it is empty, since there is still something to scrub."""
+
+    def __init__(self, values: Mapping[str, Any], hidden: Sequence[Any]) -> None:
+        super().__init__(values)
+        self.hidden = hidden
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def _spellings(value: Any, shortest: int) -> Iterator[str]:
     cls: Any = type(value)
     if isinstance(value, str):
         # The token of "Bearer <token>" is often passed on alone.
         for secret in (value, value.rpartition(" ")[2]):
-            if len(secret) >= _SHORTEST_SECRET:
+            if len(secret) >= shortest:
                 yield from (secret, repr(secret)[1:-1], msgspec.json.encode(secret).decode()[1:-1])
                 yield from (quote(secret), quote_plus(secret))
     elif isinstance(value, bytes | bytearray):
-        yield from _spellings([value.decode(errors="ignore"), repr(bytes(value))[2:-1]])
-    elif isinstance(value, int | UUID):
-        yield from _spellings(str(value))
+        yield from _spellings([value.decode(errors="ignore"), repr(bytes(value))[2:-1]], shortest)
+    elif isinstance(value, int | UUID) and not isinstance(value, bool):
+        yield from _spellings(str(value), shortest)
     elif isinstance(value, Mapping):
-        yield from _spellings(list(value.values()))
+        yield from _spellings(list(value.values()), shortest)
     elif isinstance(value, list | tuple | set | frozenset):
         for item in value:
-            yield from _spellings(item)
+            yield from _spellings(item, shortest)
     elif is_secret(cls):
-        yield from _spellings(value.get_secret_value())
+        yield from _spellings(value.get_secret_value(), shortest)
     elif fields := record_fields(cls):
-        yield from _spellings([getattr(value, name, None) for name in fields])
+        yield from _spellings([getattr(value, name, None) for name in fields], shortest)

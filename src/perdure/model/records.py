@@ -304,6 +304,18 @@ class DefinitionInfo(Struct):
     input_schema: dict[str, Any]
     searchable: list[str] = []
     debounce: float | None = None
+    masked: tuple[str, ...] = ()
+    source: Literal["code", "pipeline", "spec"] = "code"
+    takes_more_args: bool = False
+
+
+class SpecRecord(Struct):
+    name: str
+    version: str
+    # From a worker's pipeline file, and not deployed. Only such a spec may run commands.
+    from_file: bool
+    is_latest: bool = False
+    body: str = ""
 
 
 class Offer(Struct):

@@ -55,6 +55,7 @@ class ScheduleSpec(Struct, kw_only=True):
     cooldown: int | None
     # From `@schedule`: it fires only while some live worker's code has it.
     declared: bool = False
+    masked: tuple[str, ...] = ()
 
 
 class ScheduleState(Struct, omit_defaults=True):

@@ -52,6 +52,7 @@ class RunStatus(RunInfo, kw_only=True):
     input_data: dict[str, Any] = {}
     metadata: dict[str, str] = {}
     searchable: dict[str, str] = {}
+    variables: dict[str, Any] = {}
     forked_from: str | None = None
     scheduled_for: datetime | None = None
     result: Any = None
@@ -157,3 +158,9 @@ class TickInfo(Struct):
     status: Status
     run_id: str | None
     reason: str | None
+
+
+class LogPiece(Struct):
+    step: str
+    attempt: int
+    text: str

@@ -18,6 +18,7 @@ from perdure.model.records import (
     Progress,
     RunFilter,
     RunRecord,
+    SpecRecord,
     StreamPage,
     Turn,
     Verdict,
@@ -57,6 +58,11 @@ class BaseStore(Protocol):
 
     async def limits(self) -> dict[str, Limits]: ...
 
+    async def put_spec(self, spec: SpecRecord, info: DefinitionInfo) -> None:
+        """Store it as the latest version of its name."""
+
+    async def get_spec(self, name: str, version: str | None) -> SpecRecord | None: ...
+
     def listen(self, tell: Callable[[News], None]) -> None:
         """Pass on hints that it is worth polling now. Any of them may be lost."""
 
@@ -80,6 +86,9 @@ class WorkerStore(BaseStore, Protocol):
         """Claim within the lane's limits, and fairly among its keys."""
 
     async def fire(self, worker_id: str, firing: Firing) -> list[Claim]: ...
+
+    async def specs_in_use(self) -> list[SpecRecord]:
+        """Without bodies: the latest deployed ones, and other versions whose runs are waiting."""
 
     async def held(self, worker_id: str) -> dict[str, int]:
         """The token of each run that the store has down as this worker's."""

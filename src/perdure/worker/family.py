@@ -100,9 +100,13 @@ class Family:
         child = Created(
             now, Raw(b""), created.metadata, new_token(), parent=parent, tick=created.tick
         )
+        child.hidden = tuple(execution.metadata.hidden)
         earlier, tie = self._delegated.get(step), Tie.DETACHED if command.detached else Tie.ATTACHED
         if type(call := command.detail) is ChildCall:
-            lane, prefix = self._describe_child(call, child), child_id_prefix(execution)
+            lane, prefix = (
+                self._describe_child(call, child, command.detached),
+                child_id_prefix(execution),
+            )
             child_id = earlier.child if earlier else call.run_id
             if not child_id.startswith(prefix):
                 child_id = self._stand_ins[call.run_id] = prefix + key[:16]
@@ -134,14 +138,15 @@ class Family:
         self._delegated[step] = Delegated(now, step, child_id, tie is Tie.DETACHED)
         execution.deliver(self._delegated[step])
 
-    def _describe_child(self, call: ChildCall, child: Created) -> Lane:
+    def _describe_child(self, call: ChildCall, child: Created, detached: bool) -> Lane:
         child.input, child.searchable = Raw(call.input), call.searchable
         known = call.definition or self._host.registry.find("workflow", call.name)
         queue = call.queue or (known and known.queue) or self._lane.queue
-        flow = 0 if call.queue or (known and known.queue) else BORROWS_QUEUE
+        # Its parent holds a slot of their queue while it waits, so it must not need another.
+        flow = BORROWS_QUEUE if queue == self._lane.queue and not detached else 0
         if known is None:
             return Lane("workflow", call.name, "", queue, self._lane.priority, flow)
-        child.origin = known.origin
+        child.origin, child.masked = known.origin, known.masked
         return Lane(known.kind, known.name, known.version, queue, self._lane.priority, flow)
 
     def _describe_step(self, command: Command, key: str, child: Created) -> Lane:
@@ -155,11 +160,11 @@ class Family:
         child.call = RemoteCall(
             key, callee.chosen_timeout, pack_policy(callee.chosen_policy), by_name
         )
-        queue = callee.queue or DECLARED_QUEUE
+        known = self._host.registry.find("activity", callee.name, "", child.origin)
+        queue = callee.queue or (known and known.queue) or DECLARED_QUEUE
         child.key = self._created.key
-        return Lane(
-            "activity", callee.name, "", queue, self._lane.priority, KEYED if child.key else 0
-        )
+        flow = (KEYED if child.key else 0) | (BORROWS_QUEUE if queue == self._lane.queue else 0)
+        return Lane("activity", callee.name, "", queue, self._lane.priority, flow)
 
     def effects(self, entries: list[Entry]) -> Effects | None:
         """What must be stored together with these entries."""

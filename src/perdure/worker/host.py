@@ -36,6 +36,7 @@ from perdure.worker.watchdog import Watchdog
 
 # The host application's other callbacks get a turn after this long.
 _SLICE_SECONDS = 0.02
+_SPEC_SECONDS = 1.0
 
 
 class Host:
@@ -48,11 +49,12 @@ class Host:
         self.now = link.store.now
         self.loop = asyncio.get_running_loop()
         self.pace = Pace(settings.poll_interval)
+        self.spec_pace = Pace(_SPEC_SECONDS)
         self.watchdog = Watchdog()
         self.steps = Steps(settings.most_activities, settings.most_threads, self.now, dying)
         self.worker_id = ""
         self.accepting = False
-        self.takes_everything = registry is imported and settings.queues is None
+        self.takes_everything = registry.base is imported and settings.queues is None
         self.threaded: set[str] = set()  # the names of `def` activities
         self.limited: set[str] = set()  # the scopes that have limits
         self.runs: dict[str, HotRun] = {}
@@ -104,6 +106,8 @@ class Host:
     def takes(self, command: Command) -> bool:
         """Whether the step runs here. One that was called by name gets its code."""
         callee, frozen = command.detail
+        if getattr(callee, "stays_local", False):
+            return True
         # A limited step is a run of its own, which the store lets in.
         if self.limited and self.is_limited(Lane("activity", callee.name, "", callee.queue or "")):
             return False
@@ -113,7 +117,7 @@ class Host:
             if self.takes_everything:
                 return True
             return self.serves(callee.queue) and (
-                self.registry is imported
+                self.registry.base is imported
                 or self.registry.find("activity", callee.name, "", callee.origin) is not None
             )
         found = self.registry.find("activity", callee.name)
@@ -205,6 +209,9 @@ class Host:
 
     def wake(self) -> None:
         self.pace.wake()
+
+    def expect_specs(self) -> None:
+        self.spec_pace.wake()
 
     def note_limit(self, scope: str) -> None:
         self.limited.add(scope)

@@ -71,7 +71,7 @@ class Poller:
 
     async def _register(self) -> None:
         host, settings = self._host, self._host.settings
-        changes, definitions = host.registry.changes, list(host.registry)
+        changes, definitions = host.registry.all_changes, list(host.registry)
         schedules = [] if settings.only else [spec for d in definitions for spec in d.schedules]
         self._offer = Offer(
             [(d.name, d.version) for d in definitions if d.kind == "workflow"],
@@ -216,7 +216,7 @@ class Poller:
             await self.leave()
         if self._heartbeat is None:
             await self.join()
-        elif self._offered != host.registry.changes:
+        elif self._offered != host.registry.all_changes:
             await self._register()
         if now >= self._peer_check_at:
             self._peer_check_at = now + _PEER_CHECK_SECONDS

@@ -163,6 +163,8 @@ class HotRun:
                 execution = watchdog.watched = self._execution
                 assert execution is not None
                 self._deliver(execution, now)
+                if execution.throttle is not None:
+                    execution.throttle.let_through(execution, now)
                 while execution.issued and self._dispatch(execution, now):
                     self._deliver(execution, now)
             finally:

@@ -74,6 +74,10 @@ class Attempt(ActivityContext):
     def _tick(self) -> Tick | None:
         return self.execution.created.tick
 
+    @property
+    def _masking(self) -> Metadata:
+        return self.execution.metadata
+
     def stop(self) -> None:
         """Its outcome, if it still has one, is not recorded."""
         self.stopped = self.cancelled = True

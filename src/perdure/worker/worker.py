@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import threading
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from perdure.store.link import Link
 from perdure.store.url import parse_url
 from perdure.worker import settings
 from perdure.worker.host import Host
+from perdure.worker.library import Library, pipelines_folder
 from perdure.worker.poller import Poller
 
 log = logging.getLogger("perdure")
@@ -28,6 +30,9 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 class Worker:
     """Serves everything that was imported, or only what `register` names.
+
+    It also serves deployed specs, and the files and folders of `pipelines`: by default, unless
+    `register` is used, the pipelines folder.
 
     `run()` blocks until SIGINT or SIGTERM. `async with Worker(...)` embeds it in an application,
     whose event loop, signal handlers and garbage collector it leaves alone.
@@ -42,6 +47,7 @@ class Worker:
         max_concurrent_activities: int | None = None,
         poll_interval: Duration = settings.POLL_SECONDS,
         drain_timeout: Duration = settings.DRAIN_SECONDS,
+        pipelines: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] | None = None,
     ) -> None:
         self._url = parse_url(database_url)
         cap, most = settings.check_cap, max_concurrent_activities
@@ -55,6 +61,11 @@ class Worker:
             lease_seconds(),
         )
         self._registry = registry
+        paths = [pipelines] if isinstance(pipelines, str | os.PathLike) else pipelines
+        self._pipelines = None if paths is None else [os.fspath(path) for path in paths]
+        for path in self._pipelines or ():
+            if not os.path.exists(path):
+                raise InvalidInput(f"there is no pipeline file or folder {path}")
         self._host: Host | None = None
         self._serving: asyncio.Task[None] | None = None
         self._stop: asyncio.Future[None] | None = None
@@ -160,24 +171,30 @@ class Worker:
         task = asyncio.current_task()
         assert task is not None and self._stop is not None
         host = self._host = Host(
-            link, self._registry, self._settings, lambda: task.cancelling() > 0
+            link, Registry(self._registry), self._settings, lambda: task.cancelling() > 0
         )
-        poller, polling = Poller(host), None
+        default = [pipelines_folder()] if self._registry is registry else []
+        library = Library(
+            link, host.registry, default if self._pipelines is None else self._pipelines
+        )
+        poller, polling = Poller(host), list[asyncio.Task[None]]()
         try:
+            await library.refresh()
             await poller.join()
             link.workers.append(host)
             link.listen()
-            polling = asyncio.create_task(poller.run())
+            polling += map(asyncio.create_task, [poller.run(), library.watch(host.spec_pace)])
             log.info("worker %s is serving %s", host.worker_id, link.url)
             started.set_result(None)
             await asyncio.shield(self._stop)
             await self._drain(host)
         finally:
             host.accepting, host.steps.paused = False, True
-            if polling is not None:
+            if polling:
                 link.workers.remove(host)
-                polling.cancel()
-                await asyncio.wait([polling])
+                for each in polling:
+                    each.cancel()
+                await asyncio.wait(polling)
             try:
                 async with asyncio.timeout(_LAST_WRITES_SECONDS):
                     await poller.leave()

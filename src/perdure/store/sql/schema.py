@@ -172,6 +172,16 @@ class DefinitionRow(Struct, array_like=True):
     info: Text
 
 
+class SpecRow(Struct, array_like=True):
+    name: str
+    version: str
+    from_file: int
+    # Its name, if it is that name's latest version and was deployed.
+    deployed: str | None
+    stored_at: int
+    body: Text
+
+
 class VersionRow(Struct, array_like=True):
     version: int
 
@@ -240,9 +250,10 @@ SKIPS = Table("perdure_skips", SkipRow, ("schedule", "at"))
 ENDINGS = Table("perdure_endings", EndingRow, ("id",))
 WORKERS = Table("perdure_workers", WorkerRow, ("id",))
 DEFINITIONS = Table("perdure_definitions", DefinitionRow, ("name", "kind", "version"))
+SPECS = Table("perdure_specs", SpecRow, ("name", "version"), (("deployed",),))
 SCHEMA = Table("perdure_schema", VersionRow, ("version",))
 
 TABLES: tuple[Table[Any], ...] = (
     *(RUNS, JOURNAL, INBOX, SEEN, STREAM, SEARCH, GATES, LANES, LIMITS, TURNS, BOUNCES),
-    *(SCHEDULES, SKIPS, ENDINGS, WORKERS, DEFINITIONS, SCHEMA),
+    *(SCHEDULES, SKIPS, ENDINGS, WORKERS, DEFINITIONS, SPECS, SCHEMA),
 )

@@ -105,7 +105,7 @@ class SqliteSession(Session):
 
     def table_options(self, table: Table[Any]) -> str:
         # In a table without rowids, a search reads the whole of each large row that it passes.
-        has_payload = any(column.type == "bytes" for column in table.columns.values())
+        has_payload = "body" in table.columns
         return "" if has_payload else " WITHOUT ROWID"
 
 

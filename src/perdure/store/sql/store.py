@@ -1,9 +1,10 @@
 """The store on a SQL database."""
 
 from perdure.store.sql.admission import Admissions
+from perdure.store.sql.catalogue import Catalogue
 from perdure.store.sql.queries import Queries
 from perdure.store.sql.scheduling import Scheduling
 
 
-class SqlStore(Admissions, Scheduling, Queries):
+class SqlStore(Admissions, Catalogue, Scheduling, Queries):
     """The worker's transactions and the client's, over one set of connections."""

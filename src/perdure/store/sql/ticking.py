@@ -136,6 +136,7 @@ class Ticker:
             await self._make_room()
         created = Created(ledger.now, Raw(spec.input), Raw(spec.metadata), seed, spec.origin)
         created.tick, created.key = Tick(spec.id, tick), spec.key
+        created.masked = spec.masked
         new = NewRun(spec.lane, ledger.now, seed, key=spec.key, schedule=spec.id)
         journal = encode_entries([created])
         await Transitions(ledger).apply([first_turn(run_id, new, journal, ledger.now)])

@@ -1,0 +1,1 @@
+"""Workflows given as data: YAML pipelines and built graphs, run by one interpreter."""
