@@ -34,6 +34,7 @@ def schedule(
         data = found.check_input(as_object("the input", input_data))
         spec = make_spec(lane, found.origin, data, cron, own)
         spec.declared = True
+        spec.searchable = found.search_values(data) if found.searchable else None
         found.schedules += (spec,)
         registry.changes += 1
         return target

@@ -43,6 +43,7 @@ class Scheduling(ClientBase):
         origin = target.definition.origin if target.definition else ""
         spec = make_spec(lane, origin, target.input, cron, options)
         spec.masked = target.masked
+        spec.searchable = target.searchable
         await store.put_schedules([spec])
         return spec.id
 
@@ -61,7 +62,9 @@ class Scheduling(ClientBase):
             TickInfo(_tick_of(run.run_id, run.created_at), run.status, run.run_id, run.detail)
             for run in runs
         ]
-        skips = await store.skips(schedule_id, limit)
+        # A backfill may have made up for a skip.
+        made = {to_micros(tick.scheduled_for) for tick in ticks}
+        skips = [skip for skip in await store.skips(schedule_id, limit) if skip.at not in made]
         ticks += [TickInfo(to_datetime(s.at), Status.SKIPPED, None, s.reason) for s in skips]
         return sorted(ticks, key=lambda tick: tick.scheduled_for, reverse=True)[:limit]
 

@@ -97,6 +97,8 @@ def normalise_cron(expression: str) -> str:
 
 def parse_days(days: str | Iterable[str]) -> tuple[int, ...]:
     """Days of the week, with Sunday as 0, from names in a list, a range or both."""
+    if not isinstance(days, Iterable):
+        raise InvalidInput(f"days must be names, such as Mon-Fri, not {days!r:.40}")
     text = days if isinstance(days, str) else ",".join(map(str, days))
     text = _DAY_GROUPS.get(" ".join(text.lower().split())) or text
     is_group = text in _DAY_GROUPS.values()

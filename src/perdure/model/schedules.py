@@ -56,6 +56,7 @@ class ScheduleSpec(Struct, kw_only=True):
     # From `@schedule`: it fires only while some live worker's code has it.
     declared: bool = False
     masked: tuple[str, ...] = ()
+    searchable: dict[str, str] | None = None
 
 
 class ScheduleState(Struct, omit_defaults=True):
@@ -140,7 +141,8 @@ def _derived_id(spec: ScheduleSpec, data: Any) -> str:
     """Not from the version or the metadata, which change while the schedule stays the same."""
     timing, lane = spec.timing, spec.lane
     definition = [
-        *(codec.to_json(data, reveal=True), timing.cron or timing.description, timing.timezone),
+        *(codec.to_json(data, reveal=True), timing.cron, timing.timezone),
+        *(timing.interval, list(timing.days), timing.start, timing.end),
         *(lane.queue, lane.priority, spec.key, spec.start_at, spec.max_instances, spec.overlap),
         *(spec.catchup, spec.pause_after_failures, spec.cooldown),
     ]

@@ -22,7 +22,8 @@ _DAY = 86_400 * SECOND
 _EPOCH = datetime(1970, 1, 1)
 _MICROSECOND = timedelta(microseconds=1)
 _SHORTEST_INTERVAL = 0.01
-# Dates end with the year 9999, and a search must end before that.
+# Dates run from the year 1 to 9999, and a search must stay within them.
+_START_OF_TIME = -62_135_000_000 * SECOND
 _END_OF_TIME = 250_000_000_000 * SECOND
 
 
@@ -59,7 +60,9 @@ class Timing(Struct, frozen=True, omit_defaults=True):
         if self.is_interval:
             tick = moment + self.interval - (moment - self.anchor) % self.interval
             return tick if tick < _END_OF_TIME else None
-        return _next_on_the_calendar(self, moment) if moment < _END_OF_TIME else None
+        if moment >= _END_OF_TIME:
+            return None
+        return _next_on_the_calendar(self, max(moment, _START_OF_TIME))
 
     def between(self, first: int, last: int) -> Iterator[int]:
         """Both ends are included."""

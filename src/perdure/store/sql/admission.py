@@ -4,6 +4,7 @@ A run that has been let in has its lane in `slot` until it ends, so slots are co
 none can leak. Keyed runs wait in a side lane per key, and keys take turns.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import starmap
 
@@ -13,7 +14,7 @@ from perdure.model.flow import Limits
 from perdure.model.records import KEYED, Admission, Lane, Turn, Wanted, lane_id
 from perdure.model.status import PENDING
 from perdure.model.times import SECOND, to_seconds
-from perdure.store.sql.claims import Claims
+from perdure.store.sql.claims import Claims, only_run
 from perdure.store.sql.ledger import Ledger, side_lane
 from perdure.store.sql.schema import BOUNCES, LIMITS, SEEN, TURNS, KeyRow, LimitRow, RunRow
 from perdure.store.sql.transitions import Transitions
@@ -94,6 +95,8 @@ class Admissions(Claims):
                 runs, again = await _take_turns(ledger, lane, scopes, most, wanted.only)
             elif most > 0:
                 runs = await self._lock_ready(ledger, wanted, most)
+                if lane.flow & KEYED:
+                    runs = await _within_keys(ledger, scopes, runs)
             claims = await self._hold(ledger, worker_id, runs)
             for claim in claims:
                 ledger.runs[claim.run_id].slot = _slot(lane)
@@ -178,6 +181,22 @@ async def _sort_by_key(ledger: Ledger, lane: Lane) -> bool:
     return len(runs) == _MOST_SORTED_AT_ONCE
 
 
+async def _within_keys(
+    ledger: Ledger, scopes: Sequence[_Scope], runs: list[RunRow]
+) -> list[RunRow]:
+    """Suspects take no turns, but the limits of their keys hold for them too."""
+    for scope in scopes:
+        if runs and (most := scope.limits.per_key):
+            sql = "SELECT run_key FROM perdure_runs {by[slot]} WHERE slot {in} AND run_key {in}"
+            rows = await ledger.session.fetch(sql, scope.lanes, [run.run_key for run in runs])
+            taken, candidates, runs = Counter(row[0] for row in rows), runs, []
+            for run in candidates:
+                taken[run.run_key] += 1
+                if taken[run.run_key] <= most:
+                    runs.append(run)
+    return runs
+
+
 async def _take_turns(
     ledger: Ledger, lane: Lane, scopes: Sequence[_Scope], most: int, only: str | None
 ) -> tuple[list[RunRow], bool]:
@@ -190,6 +209,9 @@ async def _take_turns(
     per_key = [scope for scope in scopes if scope.limits.per_key]
     taken = "(SELECT COUNT(*) FROM perdure_runs {by[slot]} WHERE slot {in} AND run_key = k.name)"
     tests = "".join(f" AND {taken} < ?" for _ in per_key)
+    mine, ids = only_run(only)
+    if only is not None:
+        tests += f" AND EXISTS (SELECT 1 FROM perdure_runs WHERE ready = k.id{mine})"
     counts = "".join(f", {taken}" for _ in per_key)
     rows = await ledger.session.fetch(
         f"SELECT id, lane, name, served_at{counts} FROM perdure_turns k WHERE lane = ?{tests} "
@@ -197,6 +219,7 @@ async def _take_turns(
         *(scope.lanes for scope in per_key),
         lane_id(lane),
         *(value for scope in per_key for value in (scope.lanes, scope.limits.per_key)),
+        *ids,
         most,
     )
     share, queues, emptied = -(-most // (len(rows) or 1)), [], False
@@ -206,15 +229,13 @@ async def _take_turns(
             [share, *((s.limits.per_key or 0) - n for s, n in zip(per_key, row[4:], strict=True))]
         )
         waiting = await ledger.lock_where(
-            "ready", "= ? ORDER BY due_at LIMIT ? {lock}", key.id, max(room, 1)
+            "ready", f"= ?{mine} ORDER BY due_at LIMIT ? {{lock}}", key.id, *ids, max(room, 1)
         )
         waiting.sort(key=lambda run: run.due_at or 0)
-        if not waiting:
+        if not waiting and only is None:
             ledger.remove(TURNS, key.id)
             emptied = True
-        queues.append(
-            (key, [run for run in waiting[: max(room, 0)] if only in (None, run.id, run.root)])
-        )
+        queues.append((key, waiting[: max(room, 0)]))
     turns = [(key, runs[nth]) for nth in range(share) for key, runs in queues if nth < len(runs)][
         :most
     ]

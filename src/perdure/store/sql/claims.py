@@ -35,13 +35,13 @@ _LIMITS_AND_SCHEDULES = (
 )
 
 
-def _scope(only: str | None) -> tuple[str, tuple[str, ...]]:
+def only_run(only: str | None) -> tuple[str, tuple[str, ...]]:
     return ("", ()) if only is None else (" AND (id = ? OR root = ?)", (only, only))
 
 
 def _due(ledger: Ledger, wanted: Wanted) -> tuple[str, tuple[object, ...]]:
     """A test on `ready`, and all its values but the limit."""
-    scope, scoped = _scope(wanted.only)
+    scope, scoped = only_run(wanted.only)
     ready = ready_key(lane_id(wanted.lane), wanted.suspects, wanted.admitted)
     return f"= ? AND due_at <= ?{scope} ORDER BY due_at LIMIT ?", (ready, ledger.now, *scoped)
 
@@ -102,10 +102,10 @@ class Claims(Transactions):
         )
 
     async def poll(self, worker_id: str, offer: Offer) -> Outlook:
-        scope, scoped = _scope(offer.only)
+        scope, scoped = only_run(offer.only)
         first = f"(SELECT due_at FROM perdure_runs {{by[ready]}} WHERE ready = %s{scope} "
         first += "ORDER BY due_at LIMIT 1)"
-        keys = "(SELECT 0 FROM perdure_turns WHERE lane = l.lane ORDER BY served_at LIMIT 1)"
+        keys = "(SELECT MIN(served_at) FROM perdure_turns WHERE lane = l.lane)"
         firsts = ", ".join(first % ready for ready in ("l.lane", "-l.lane", "l.lane - 1"))
         sql = (
             f"SELECT kind, name, version, queue, priority, flow, {firsts}, {keys} "
@@ -117,8 +117,11 @@ class Claims(Transactions):
         async def read(session: Session) -> Outlook:
             outlook = Outlook(self.now(), [], [])
             for row in await session.fetch(sql, *scoped * 3, names):
-                due, suspects, admitted, keyed = row[6:]
-                for part, due_at in enumerate([due if keyed is None else 0, suspects, admitted]):
+                due, suspects, admitted, served_at = row[6:]
+                # A key waits from its last turn, so that its backlog holds up no other lane.
+                if served_at is not None:
+                    due = min(served_at, due or served_at)
+                for part, due_at in enumerate([due, suspects, admitted]):
                     if due_at is not None and offer.covers(lane := Lane(*row[:6])):
                         outlook.backlogs.append(Backlog(lane, due_at, part == 1, part == 2))
             for scope, at in await session.fetch(_LIMITS_AND_SCHEDULES):

@@ -40,7 +40,7 @@ class Scheduling(Claims):
                 ticker = stored.get(spec.id) or Ticker(ledger, spec, ScheduleState())
                 _update(ticker, spec, is_new=spec.id not in stored)
                 await ticker.fire([])
-                ticker.save()
+                ticker.save(is_new=spec.id not in stored)
                 ledger.has_work = True
             if replacing:
                 rows = await session.select(SCHEDULES, "WHERE name {in} {skip}", list(replacing))
@@ -54,8 +54,9 @@ class Scheduling(Claims):
         await self._in_ledger(put)
 
     async def _declared(self, session: Session) -> set[str]:
+        """A worker whose lease merely looks lapsed, as after an outage, will not declare again."""
         peers = map(self._peer, await session.select(WORKERS, ""))
-        return {key for peer in peers if peer.alive for key in peer.offer.schedules}
+        return {key for peer in peers if peer.seen_at for key in peer.offer.schedules}
 
     async def fire(self, worker_id: str, firing: Firing) -> list[Claim]:
         async def work(ledger: Ledger) -> list[Claim]:
@@ -65,7 +66,7 @@ class Scheduling(Claims):
             ]:
                 declared = await self._declared(ledger.session)
                 for ticker in strange:
-                    ticker.state.undeclared = ticker.spec.id not in declared
+                    ticker.state.undeclared |= ticker.spec.id not in declared
             await self._use_latest_versions(ledger.session, tickers)
             active = await read_active(ledger, tickers)
             for ticker in tickers:
@@ -83,18 +84,20 @@ class Scheduling(Claims):
         return await self._claiming(work, list)
 
     async def _lock_due(self, ledger: Ledger) -> list[Ticker]:
-        """Schedules with a tick due or, once those are done, with a run that has ended."""
+        """Schedules with a tick due and, once those are few, those with a run that has ended."""
         session, due = ledger.session, "WHERE wake_at <= ? ORDER BY wake_at LIMIT ? {skip}"
         rows = await session.select(SCHEDULES, "{by[wake_at]} " + due, ledger.now, _MOST_PER_FIRING)
-        if not rows:
-            endings = await session.select(ENDINGS, "ORDER BY id LIMIT ? {skip}", _MOST_PER_FIRING)
-            names = sorted({ending.schedule for ending in endings}) or [""]
-            rows = await session.select(SCHEDULES, "WHERE id {in} {skip}", names)
-            stored = await session.fetch("SELECT id FROM perdure_schedules WHERE id {in}", names)
-            busy = {row[0] for row in stored} - {row.id for row in rows}
-            for ending in endings:
-                if ending.schedule not in busy:
-                    ledger.remove(ENDINGS, ending.id)
+        room = _MOST_PER_FIRING - len(rows)
+        endings = await session.select(ENDINGS, "ORDER BY id LIMIT ? {skip}", room) if room else []
+        others, busy = {ending.schedule for ending in endings} - {row.id for row in rows}, set()
+        if others:
+            rows += await session.select(SCHEDULES, "WHERE id {in} {skip}", sorted(others))
+        if others := others - {row.id for row in rows}:  # deleted, or locked by someone else
+            sql = "SELECT id FROM perdure_schedules WHERE id {in}"
+            busy = {row[0] for row in await session.fetch(sql, sorted(others))}
+        for ending in endings:
+            if ending.schedule not in busy:
+                ledger.remove(ENDINGS, ending.id)
         return [Ticker.of(ledger, row) for row in rows]
 
     @staticmethod

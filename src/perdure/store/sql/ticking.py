@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import islice
+from zoneinfo import ZoneInfoNotFoundError
 
 import msgspec
 from msgspec import Raw
@@ -42,11 +43,13 @@ class Ticker:
         ticker.was_due = row.wake_at is not None and row.wake_at <= ledger.now
         return ticker
 
-    def save(self) -> None:
+    def save(self, *, is_new: bool = False) -> None:
         spec, state = self.spec, self.state
         wake_at = None if state.undeclared else state.retry_at if state.paused else state.next_at
         texts = _encode(spec).decode(), _encode(state).decode()
-        self.ledger.put(SCHEDULES, spec.id, spec.lane.name, wake_at, *texts)
+        # Of two that store a new schedule, the second fails and tries again as an update.
+        write = self.ledger.add if is_new else self.ledger.put
+        write(SCHEDULES, spec.id, spec.lane.name, wake_at, *texts)
 
     # Outcomes
 
@@ -88,6 +91,14 @@ class Ticker:
 
     def find_due(self, missed_before: int) -> list[str]:
         """Move past the ticks that are due, and return the ids of the runs that they would make."""
+        try:
+            return self._find_due(missed_before)
+        except ZoneInfoNotFoundError:
+            # Or it would fail every firing, and hold up all other schedules.
+            self.pause(f"a worker lacks the time zone {self.spec.timing.timezone}; update tzdata")
+            return []
+
+    def _find_due(self, missed_before: int) -> list[str]:
         spec, state, now = self.spec, self.state, self.ledger.now
         if state.retry_at is not None and state.retry_at <= now:
             self.resume(on_trial=True)
@@ -138,6 +149,7 @@ class Ticker:
         created.tick, created.key = Tick(spec.id, tick), spec.key
         created.masked = spec.masked
         new = NewRun(spec.lane, ledger.now, seed, key=spec.key, schedule=spec.id)
+        new.searchable = created.searchable = spec.searchable
         journal = encode_entries([created])
         await Transitions(ledger).apply([first_turn(run_id, new, journal, ledger.now)])
         if self._let_in(ledger.runs[run_id], tick, forced=may_cancel):
@@ -145,6 +157,8 @@ class Ticker:
 
     async def restart(self, run: RunRow, tick: int) -> None:
         await Transitions(self.ledger).apply([Resume(run.id, new_token())])
+        if run.id in self.state.active:  # it failed just now, and must not queue behind itself
+            self.state.active.remove(run.id)
         self._let_in(run, tick, forced=False)
 
     def _let_in(self, run: RunRow, tick: int, forced: bool) -> bool:
@@ -184,12 +198,16 @@ class Ticker:
             queued = await self._queued(_ALL)
             await Transitions(self.ledger).apply([Cancel(run.id) for run in queued])
             self.state.has_queue = False
+            for run in queued:
+                if run.status not in FINISHED:  # it has run before, so a worker delivers the cancel
+                    run.detail = None
+                    self.ledger.release(run, PENDING, self.ledger.now)
 
     async def _make_room(self) -> None:
         """The new run starts when the oldest has finished its clean-up."""
         state, ledger = self.state, self.ledger
         await self.cancel_queue()
-        oldest = state.active[: len(state.active) - self.spec.max_instances + 1]
+        oldest = state.active[: max(len(state.active) - self.spec.max_instances + 1, 0)]
         await ledger.lock(oldest)
         await Transitions(ledger).apply([Cancel(run_id) for run_id in oldest])
         gone = {
