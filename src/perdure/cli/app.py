@@ -9,7 +9,17 @@ import click
 from perdure import InvalidInput, PerdureError
 from perdure.cli.options import database_option
 from perdure.cli.output import note, printable
-from perdure.cli.verbs import control, history, inspect, messages, people, run, start, worker
+from perdure.cli.verbs import (
+    control,
+    history,
+    inspect,
+    messages,
+    people,
+    run,
+    schedules,
+    start,
+    worker,
+)
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -31,6 +41,9 @@ VERBS = [
     messages.stream,
     people.approvals,
     people.approve,
+    schedules.schedule,
+    schedules.schedules,
+    schedules.limits,
 ]
 
 

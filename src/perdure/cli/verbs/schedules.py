@@ -1,0 +1,301 @@
+"""Verbs for schedules and limits."""
+
+from datetime import UTC, datetime, tzinfo
+from itertools import islice
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import click
+
+from perdure import (
+    Backfilled,
+    Client,
+    InvalidInput,
+    Limits,
+    ScheduleInfo,
+    TickInfo,
+    UnknownWorkflow,
+    Window,
+)
+from perdure.cli.importing import import_source
+from perdure.cli.logs import configure_logging
+from perdure.cli.options import (
+    database_option,
+    duration_option,
+    import_option,
+    input_option,
+    json_option,
+    metadata_option,
+    verb,
+)
+from perdure.cli.output import (
+    as_json_text,
+    printable,
+    shorten,
+    show,
+    show_json,
+    show_table,
+    stdout_reserved,
+)
+from perdure.cli.session import with_client
+from perdure.cli.verbs.history import show_list
+from perdure.model import codec
+from perdure.model.limits import MAX_PAGE
+from perdure.model.times import (
+    FOREVER_SECONDS,
+    SECOND,
+    describe_duration,
+    to_datetime,
+    to_micros,
+    to_seconds,
+)
+from perdure.model.timing import make_timing, zone_of
+
+_id_argument = click.argument("schedule_id", metavar="ID")
+_timezone_option = click.option(
+    "--timezone", default="UTC", metavar="ZONE", help="Such as Europe/Berlin. Default: UTC."
+)
+
+
+@verb()
+@click.argument("name")
+@click.argument("cron", required=False)
+@duration_option("--interval", help="Instead of CRON. In a window, 1h by default.")
+@click.option("--days", metavar="DAYS", help="A window's days, as in Mon-Fri or sat,sun.")
+@click.option("--start", metavar="HH:MM", help="A window's first tick of the day.")
+@click.option("--end", metavar="HH:MM", help="A window's end, inclusive.")
+@_timezone_option
+@click.option("--id", "schedule_id", metavar="ID", help="The same id again updates the schedule.")
+@input_option
+@metadata_option
+@click.option("--max-instances", type=int, metavar="N", help="Runs at once. Default: 1.")
+@click.option("--overlap", metavar="skip|queue|cancel", help="Beyond that. Default: skip.")
+@click.option("--catchup", metavar="none|latest|all", help="Missed ticks. Default: latest.")
+@click.option("--pause-after-failures", type=int, metavar="N", help="Failed runs in a row.")
+@duration_option("--cooldown", help="After such a pause, try again this much later.")
+@click.option("--queue", metavar="NAME", help="Instead of the workflow's own queue.")
+@click.option("--priority", type=int, help="From -1000 to 1000; higher goes first.")
+@click.option("--key", metavar="KEY", help="The key of its runs, such as a tenant.")
+@click.option("--allow-unknown", is_flag=True, help="Accept a name that no worker has registered.")
+@import_option
+def schedule(name: str, imports: tuple[str, ...], **options: Any) -> None:
+    """Start NAME by a cron expression, an interval or a window, and print the schedule's id."""
+    given = {option: value for option, value in options.items() if value is not None}
+    if given.keys() & {"days", "start", "end"}:
+        parts = given.keys() & {"days", "start", "end", "interval"}
+        given["window"] = Window(**{part: given.pop(part) for part in parts})
+    configure_logging()
+    with stdout_reserved():
+        for source in imports:
+            import_source(source)
+    create = bool(imports or given["allow_unknown"])
+    try:
+        show(printable(with_client(lambda c: c.schedule_workflow(name, **given), create=create)))
+    except UnknownWorkflow as error:
+        way = "Start a worker that has it, or pass --import-workflows or --allow-unknown."
+        raise InvalidInput(f"{error} {way}") from None
+
+
+@verb("show")
+@_id_argument
+@click.option("--limit", type=int, default=20, show_default=True, help="The most ticks to list.")
+@json_option
+def show_schedule(schedule_id: str, limit: int, as_json: bool) -> None:
+    """Show a schedule and its latest ticks, skipped ones too."""
+
+    async def work(client: Client) -> tuple[ScheduleInfo, list[TickInfo]]:
+        info = _plain(await client.get_schedule(schedule_id))
+        return info, await client.get_schedule_history(schedule_id, limit)
+
+    info, history = with_client(work)
+    if as_json:
+        show_json(
+            {name: getattr(info, name) for name in info.__struct_fields__} | {"history": history}
+        )
+        return
+    facts = {title.title(): value for title, value in _columns(info).items()} | {
+        "Detail": info.pause_reason or info.problem,
+        "Resumes": info.resumes_at,
+        "Input": shorten(as_json_text(info.input_data), 500),
+        "Queue": info.queue,
+        "Overlap": f"{info.overlap}, beyond {info.max_instances} at once",
+        "Catch-up": info.catchup,
+        "Failures in a row": info.consecutive_failures,
+        "Skipped ticks": info.skipped_ticks,
+    }
+    show_table(None, [fact for fact in facts.items() if fact[1]])
+    show("")
+    show_list(history, False, _tick_columns, "No ticks yet.")
+
+
+def _plain(info: ScheduleInfo) -> ScheduleInfo:
+    info.input_data = codec.to_json(info.input_data)
+    return info
+
+
+def _columns(info: ScheduleInfo) -> dict[str, object]:
+    return {
+        "SCHEDULE": info.schedule_id,
+        "WORKFLOW": info.workflow_name,
+        "WHEN": info.description,
+        "ZONE": info.timezone,
+        "STATE": "paused" if info.paused else "blocked" if info.problem else "active",
+        "NEXT": info.next_run_at,
+        "DETAIL": shorten(info.pause_reason or info.problem),
+    }
+
+
+def _tick_columns(tick: TickInfo) -> dict[str, object]:
+    return {
+        "TICK": tick.scheduled_for,
+        "STATUS": tick.status,
+        "RUN": tick.run_id,
+        "DETAIL": shorten(tick.reason, 200),
+    }
+
+
+@verb()
+@_id_argument
+@click.option("--reason", default="", metavar="TEXT", help="Shown beside the schedule.")
+def pause(schedule_id: str, reason: str) -> None:
+    """Make no more runs until it is resumed."""
+    with_client(lambda client: client.pause_schedule(schedule_id, reason))
+    show(printable(f"Schedule {schedule_id} is paused."))
+
+
+@verb()
+@_id_argument
+def resume(schedule_id: str) -> None:
+    """Go on from the next tick."""
+    with_client(lambda client: client.resume_schedule(schedule_id))
+    show(printable(f"Schedule {schedule_id} is resumed."))
+
+
+@verb()
+@_id_argument
+def trigger(schedule_id: str) -> None:
+    """Start one run now, and print its id."""
+    show(printable(with_client(lambda client: client.trigger_schedule(schedule_id))))
+
+
+@verb()
+@_id_argument
+def delete(schedule_id: str) -> None:
+    """Delete a schedule. Its runs stay."""
+    with_client(lambda client: client.delete_schedule(schedule_id))
+    show(printable(f"Schedule {schedule_id} is deleted."))
+
+
+@verb()
+@_id_argument
+@click.argument("start")
+@click.argument("end", required=False)
+@click.option("--dry-run", is_flag=True, help="Only list what would be run.")
+@json_option
+def backfill(schedule_id: str, start: str, end: str | None, dry_run: bool, as_json: bool) -> None:
+    """Run the ticks from START to END (default: now) that have no run or a failed one.
+
+    Both are ISO 8601 and inclusive, in the schedule's zone unless they have an offset.
+    A date alone stands for that whole day.
+    """
+
+    async def work(client: Client) -> list[Backfilled]:
+        zone = ZoneInfo((await client.get_schedule(schedule_id)).timezone)
+        first, last = _time("START", start, zone), _time("END", end, zone, is_end=True)
+        return await client.backfill_schedule(schedule_id, first, last, dry_run=dry_run)
+
+    def columns(tick: Backfilled) -> dict[str, object]:
+        action = f"would {tick.action}" if dry_run else tick.action
+        return {"TICK": tick.scheduled_for, "RUN": tick.run_id, "ACTION": action}
+
+    show_list(with_client(work), as_json, columns, "No tick in that span is missing or failed.")
+
+
+def _time(what: str, text: str | None, zone: tzinfo, *, is_end: bool = False) -> datetime:
+    if text is None:
+        return datetime.now(UTC)
+    text = text.strip()
+    try:
+        when = datetime.fromisoformat(text)
+    except ValueError:
+        raise InvalidInput(
+            f"{what} must be a time such as 2027-03-14 or 2027-03-14T09:00Z, not {text!r:.60}"
+        ) from None
+    if is_end and len(text) <= len("2027-03-14"):
+        when = datetime.combine(when, datetime.max.time()).replace(fold=1)
+    return when if when.tzinfo else when.replace(tzinfo=zone)
+
+
+@verb()
+@click.argument("cron")
+@_timezone_option
+@click.option("--after", metavar="TIME", help="ISO 8601. Default: now.")
+@click.option("--count", type=click.IntRange(1, MAX_PAGE), default=5, show_default=True)
+@json_option
+def preview(cron: str, timezone: str, after: str | None, count: int, as_json: bool) -> None:
+    """Print the next times of a cron expression. Needs no database."""
+    timing = make_timing(cron, None, None, timezone, 0)
+    zone = zone_of(timing)
+    first = to_micros(_time("--after", after, zone)) + 1
+    ticks = islice(timing.between(first, first + 10 * FOREVER_SECONDS * SECOND), count)
+    times = [to_datetime(tick).astimezone(zone).isoformat() for tick in ticks]
+    if as_json:
+        show_json(times)
+    else:
+        show("\n".join(times))
+
+
+@click.group(
+    commands=[show_schedule, pause, resume, trigger, delete, backfill, preview],
+    invoke_without_command=True,
+)
+@database_option
+@json_option
+def schedules(as_json: bool) -> None:
+    """List schedules, or act on one."""
+    context = click.get_current_context()
+    if context.invoked_subcommand is None:
+        found = [_plain(info) for info in with_client(Client.list_schedules)]
+        show_list(found, as_json, _columns, "No schedules.")
+    else:
+        context.default_map = {context.invoked_subcommand: {"as_json": as_json}}
+
+
+@verb()
+@click.argument("queue", required=False)
+@click.option("--concurrency", type=int, metavar="N", help="Runs at once.")
+@click.option("--per-key", type=int, metavar="N", help="Runs at once with one key.")
+@click.option("--rate", type=int, metavar="N", help="Starts in any span of --per.")
+@duration_option("--per", help="Default: 1s.")
+@click.option("--lift", is_flag=True, help="Remove the queue's limits.")
+@json_option
+def limits(queue: str | None, lift: bool, as_json: bool, **options: Any) -> None:
+    """List limits, or replace or lift those of QUEUE."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if lift and given:
+        raise InvalidInput("--lift removes all of a queue's limits, so it takes no others")
+    if queue is None and (lift or given):
+        raise InvalidInput("name the queue, as in `perdure limits default --concurrency 5`")
+    wanted = Limits(**given) if given else None
+
+    async def work(client: Client) -> dict[str, Limits]:
+        if queue is not None and (lift or wanted):
+            await client.set_queue_limits(queue, wanted)
+        found = await client.list_limits()
+        return {on: held for on, held in found.items() if queue is None or on == f"queue {queue}"}
+
+    found = with_client(work, create=bool(wanted))
+    if as_json:
+        show_json(found)
+    else:
+        show_list(list(found.items()), False, _limit_columns, "No limits.")
+
+
+def _limit_columns(item: tuple[str, Limits]) -> dict[str, object]:
+    scope, held = item
+    return {
+        "ON": scope,
+        "CONCURRENCY": held.concurrency,
+        "PER KEY": held.per_key,
+        "RATE": held.rate and f"{held.rate} per {describe_duration(to_seconds('per', held.per))}",
+    }
