@@ -224,3 +224,20 @@ async def test_debounced_starts_make_one_run_of_the_last_input_for_each_key(db_u
 def test_a_wrong_limit_is_refused_by_name(given, named):
     with pytest.raises(InvalidInput, match=named):
         Limits(**given)
+
+
+async def test_a_child_or_step_that_names_its_parents_queue_needs_no_second_slot(client):
+    @activity(queue="q")
+    async def step():
+        return 1
+
+    @workflow(queue="q")
+    async def child():
+        return await step()
+
+    @workflow(queue="q")
+    async def parent():
+        return await child() + await step()
+
+    await client.set_queue_limits("q", Limits(concurrency=1))
+    assert await client.run_workflow(parent, timeout=20) == 2
