@@ -196,3 +196,38 @@ async def test_continuing_as_new_from_a_handler_is_an_error_and_not_silence(sqli
     run = await sqlite_client.start_workflow(Flow)
     with pytest.raises(PerdureError, match=r"from run\(\)"):
         await sqlite_client.update_workflow(run, "roll")
+
+
+async def test_messages_that_come_while_a_run_rolls_over_reach_the_next_generation(sqlite_client):
+    go = asyncio.Event()
+
+    @activity
+    async def slow():
+        await go.wait()
+
+    @workflow
+    class Flow:
+        def __init__(self):
+            self.seen = []
+
+        @signal
+        async def work(self):
+            await slow()
+
+        @signal
+        def add(self, n: int):
+            self.seen.append(n)
+
+        async def run(self, ctx, rolled: bool = False):
+            if not rolled:
+                await ctx.wait_for_signal("roll")
+                ctx.continue_as_new({"rolled": True})
+            await ctx.wait_until(lambda: self.seen)
+            return self.seen
+
+    run = await sqlite_client.start_workflow(Flow)
+    for name, value in ("work", None), ("roll", None), ("add", 7):
+        await sqlite_client.signal_workflow(run, name, value)
+    await recorded(sqlite_client, run, "signal_received", 3)
+    go.set()
+    assert await sqlite_client.get_workflow_result(run) == [7]
