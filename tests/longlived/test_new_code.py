@@ -150,3 +150,17 @@ async def test_a_fork_has_children_of_its_own_and_goes_on_with_them(client, worl
 
     assert sorted(world.done) == ["charge", "prepare", "ship"]
     assert (await client.get_workflow_status(original.run_id)).status == "CANCELLED"
+
+
+async def test_a_child_that_is_started_by_name_is_of_the_latest_version(sqlite_client):
+    for number in 1, 2:
+
+        @workflow(name="child", version=number)
+        async def child(number: int = number) -> int:
+            return number
+
+    @workflow
+    async def parent(ctx) -> int:
+        return await ctx.start_child("child").result()
+
+    assert await sqlite_client.run_workflow(parent, timeout=30) == 2

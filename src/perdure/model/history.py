@@ -102,7 +102,8 @@ class History:
                 self.searchable |= entry.searchable or {}
             case Retrying() | Failed() if not self.copying:
                 self.failed_attempts[entry.step] = self.failed_attempts.get(entry.step, 0) + 1
-                if self.begun.pop(entry.step, None) is not None and entry.failure.type == _UNKNOWN:
+                self.begun.pop(entry.step, None)
+                if entry.failure.type == _UNKNOWN:
                     self.begun[entry.step] = True
             case Ended():
                 self.ended, self.resume, self.is_requested = entry, None, False

@@ -1,18 +1,16 @@
-"""A run that this worker holds: it feeds the execution, commits, and only then acts."""
+"""A run that this worker holds: it lets the code run, commits, and only then acts."""
 
 import asyncio
 import logging
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from perdure.authoring.definition import Definition
-from perdure.core.command import Command
 from perdure.core.execution import Execution, Interrupted
 from perdure.model.errors import StoreUnavailable
 from perdure.model.exceptions import readable
 from perdure.model.history import History
 from perdure.model.journal import (
-    TIMERS,
     Begun,
     Called,
     Completed,
@@ -23,7 +21,6 @@ from perdure.model.journal import (
     Failed,
     Kind,
     Recovered,
-    Started,
     Suspended,
     decode_entries,
     encode_entries,
@@ -45,17 +42,13 @@ from perdure.model.status import CANCELLED, PENDING, RUNNING, STOPPED, WAITING, 
 from perdure.model.times import SECOND, describe_time
 from perdure.store.batcher import Done
 from perdure.worker.answering import answer_question
+from perdure.worker.driver import Driver
 from perdure.worker.family import Family
 from perdure.worker.mailbox import Mailbox
-from perdure.worker.outbox import Outbox
 from perdure.worker.recovery import (
-    cut_off,
     goes_back,
-    is_stale,
     next_generation,
     quarantine,
-    restore,
-    undo_failed,
     why_suspended,
 )
 from perdure.worker.steps import Attempt
@@ -70,22 +63,18 @@ log = logging.getLogger("perdure")
 _GRACE = SECOND
 _GRACE_PER_ENTRY = 200
 _LONGEST_DETAIL = 2000
-_ACTIVITY = Kind.ACTIVITY
 _OUTCOMES = frozenset({Completed, Failed})
 
 
-class HotRun:
+class HotRun(Driver):
     """At most one of its turns is being written; what happens meanwhile waits for the next."""
 
     # Most runs never change these.
     must_leave = _was_refused = False
     _claim: Claim | None = None
-    _family: Family | None = None
-    _outbox: Outbox | None = None
     _alarm: asyncio.TimerHandle | None = None
-    _retries = _last_old_step = 0
-    # At-most-once steps that an earlier worker began, and those that wait to be recorded as begun.
-    _begun_before: Container[int] = ()
+    _retries = 0
+    # At-most-once steps that wait to be recorded as begun.
     _beginning: Sequence[asyncio.Future[None]] = ()
     _being_begun: Sequence[asyncio.Future[None]] = ()
 
@@ -99,10 +88,10 @@ class HotRun:
         self._mailbox = Mailbox(0)
         self._new: tuple[NewRun, Done] | None = None
         self._execution: Execution | None = None
-        self._definition: Definition | None = None
+        self._definition = None
         self._turn: Turn | None = None
         self._entries: Sequence[Entry] = ()
-        self._to_start: dict[int, Command] = {}
+        self._to_start = {}
         self._stored_detail: str | None = None
         self._active_at = 0
         self._gone = False
@@ -143,11 +132,6 @@ class HotRun:
         self._mailbox.outcomes.append(Begun(self._host.now(), attempt.command.step))
         self._host.schedule(self)
         return stored
-
-    def _need_outbox(self, execution: Execution) -> Outbox:
-        if self._outbox is None:
-            self._outbox = Outbox(execution)
-        return self._outbox
 
     # Running the workflow's code
 
@@ -207,7 +191,6 @@ class HotRun:
             return False
         if claim.strikes >= MAX_STRIKES:
             raise quarantine(self.run_id, history, claim.strikes)
-        self._last_old_step = history.last_step
         definition = host.definition(self.lane, created.origin)
         interrupted = claim.interrupted and history.resume is None and (is_retry or not rewinds)
 
@@ -215,12 +198,8 @@ class HotRun:
             execution = host.watchdog.watched = self._open(definition, created)
             return execution
 
-        execution = restore(fresh, history, late, now)
-        self._retries, self._begun_before = history.retries, history.begun
-        if rewinds and self._family is not None:
-            self._family.rewound(history)
-        if Outbox.is_needed(history):
-            self._need_outbox(execution).recall(history, rewinds, self._last_old_step, now)
+        execution = self._restore(fresh, history, late, now)
+        self._retries = history.retries
         if interrupted:
             execution.deliver(Recovered(now, host.worker_id))
         self._claim = None
@@ -228,77 +207,6 @@ class HotRun:
 
     def _answered(self, ended: Ended) -> None:
         self._submit([ended], ended.status, release=True)
-
-    def _deliver(self, execution: Execution, now: int) -> None:
-        mailbox = self._mailbox
-        if execution.main is None:
-            assert self._definition is not None
-            retries = self._definition.run_policy.max_retries
-            execution.deliver(Started(now, self._definition.run_timeout, retries))
-        while execution.ended is None:
-            entry: Entry | None
-            if execution.due or mailbox.has_mail:
-                entry = self._earliest(execution, now)
-            else:
-                entry = mailbox.outcomes.popleft() if mailbox.outcomes else None
-            if entry is None:
-                return
-            entry.at = now
-            execution.deliver(entry)
-        # Work that got done beside the failure is on record for a retry.
-        while mailbox.outcomes:
-            execution.entries.append(mailbox.outcomes.popleft())
-
-    def _earliest(self, execution: Execution, now: int) -> Entry | None:
-        """Outcomes, mail and timers, in the order in which they happened."""
-        while True:
-            entry, timer = self._mailbox.peek(), execution.next_due()
-            # A timer waits until the mail that was sent before its time has been read.
-            if timer and (timer.due or 0) <= min(
-                self._host.mail_checked_at, entry.at if entry else now
-            ):
-                if timer.kind is not _ACTIVITY:
-                    return Completed(now, timer.step)
-                timer.due = None
-                execution.issued.append(timer)
-            elif entry is None:
-                return None
-            else:
-                self._mailbox.remove(entry)
-                if not is_stale(entry, execution):
-                    return entry
-
-    def _dispatch(self, execution: Execution, now: int) -> bool:
-        """Decide where each new step runs, after the commit. True if one has an outcome already."""
-        issued, execution.issued = execution.issued, []
-        family, answered = self._family, False
-        for command in issued:
-            kind, step = command.kind, command.step
-            if command.done():
-                continue
-            if kind is _ACTIVITY and not (family and family.has_delegated(step)):
-                if command.due is not None or step in self._to_start:
-                    continue  # a retry that is not due yet
-                if step in self._begun_before:
-                    self._mailbox.outcomes.append(cut_off(execution, command, now))
-                    answered = True
-                    continue
-                if self.lane.kind == "activity" or self._host.takes(command):
-                    self._to_start[step] = command
-                    if self._outbox is not None:
-                        self._outbox.starts_again(step, now)
-                    continue
-            if kind is Kind.APPROVAL:
-                self._need_outbox(execution).open_gate(command, now)
-            elif kind is Kind.REPAIR and command.due is None:
-                raise undo_failed(self.run_id, command)
-            elif kind not in TIMERS:
-                if family is None:
-                    family = self._family = Family(
-                        self._host, self.run_id, self.lane, execution.created
-                    )
-                family.delegate(execution, command, now, is_new=step > self._last_old_step)
-        return answered
 
     # Deciding what to store
 
@@ -510,7 +418,7 @@ class HotRun:
         self._mailbox.put_first()
         self._was_refused = True
         journal = decode_entries(claim.journal)
-        own = {e.step for e in journal if type(e) is Called and e.kind is _ACTIVITY}
+        own = {e.step for e in journal if type(e) is Called and e.kind is Kind.ACTIVITY}
         own -= {e.step for e in journal if type(e) is Delegated}  # theirs are still in the inbox
         self._mailbox.outcomes.extend(outcome for outcome in outcomes if outcome.step in own)
         self._turn = None
