@@ -21,13 +21,12 @@ from tests.crash.witness import undo_label
 TOKENS = 2
 
 
-async def narrate(label: str, trial: str, failures: int) -> str:
+async def narrate(label: str, trial: str, failures: int) -> tuple[str, str]:
     attempt = current_activity()
     for number in range(TOKENS):
         attempt.emit(f"{attempt.idempotency_key} {number}")
         await asyncio.sleep(0.002)
-    await work(label, trial, 0, failures)
-    return attempt.idempotency_key
+    return attempt.idempotency_key, (await work(label, trial, 0, failures)).effect
 
 
 async def once(label: str, trial: str) -> None:
@@ -224,7 +223,8 @@ class Stream(Construct):
 
     async def run(self, scene):
         call = defined.narrate.options(retry_policy=retries(1))
-        scene.see(self, "narrated", await call(self.name, scene.trial, self.failures))
+        key, _ = await call(self.name, scene.trial, self.failures)
+        scene.see(self, "narrated", key)
 
     async def serve(self, caller):
         """A reader that follows the run from its start."""

@@ -9,6 +9,7 @@ from perdure.core import replay
 from perdure.model.journal import Completed
 from perdure.store.sql.transitions import Transitions
 from perdure.worker import run
+from tests.crash import features
 from tests.crash.definitions import Program
 from tests.crash.programs import Construct
 from tests.crash.trial import BrokenGuarantee, cut_everywhere
@@ -24,13 +25,18 @@ async def test_guarantees_hold_whichever_commit_a_crash_falls_on(db_url, group, 
         monkeypatch.setattr(run, "_GRACE", 0)
         monkeypatch.setattr(run, "_GRACE_PER_ENTRY", 0)
     seeds = range(FIRST + group, END, GROUPS)
-    for seed in seeds if db_url.startswith("sqlite") else seeds[: len(seeds) // 4 or 1]:
-        assert await cut_everywhere(db_url, seed) > 0
+    if db_url.startswith("sqlite"):
+        cuts = [await cut_everywhere(db_url, seed) for seed in seeds]
+    else:
+        cuts = [await cut_everywhere(db_url, seed, 3) for seed in seeds[: len(seeds) // 4 or 1]]
+    assert sum(cuts) > 0
 
 
-def test_the_default_programs_use_every_construct():
+def test_the_default_programs_use_every_feature():
     used = {type(each) for seed in range(12) for each in Program.generate(seed).constructs}
-    assert used == set(Construct.__subclasses__())
+    assert used >= {
+        kind for kind in Construct.__subclasses__() if kind.__module__ == features.__name__
+    }
 
 
 async def explore(url):

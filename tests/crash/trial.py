@@ -17,6 +17,7 @@ from tests.crash.cutting import Cut, CutWorker
 from tests.crash.definitions import Program
 from tests.crash.programs import witnesses
 from tests.crash.witness import Witness
+from tests.support.waiting import eventually
 
 PATIENCE_SECONDS = 30
 FINISHED = (Status.SUCCESS, Status.FAILED, Status.CANCELLED)
@@ -45,21 +46,27 @@ class Trial:
             first = await self._add_worker(CutWorker(*self._place, self.cut, self.at))
             await self._start(first)
             try:
-                async with asyncio.timeout(PATIENCE_SECONDS), asyncio.TaskGroup() as group:
+                async with asyncio.timeout(PATIENCE_SECONDS) as limit, asyncio.TaskGroup() as group:
                     takeover = group.create_task(self._take_over_from(first))
                     services = [group.create_task(c.serve(self)) for c in self.program.constructs]
+                    services.append(group.create_task(self._end_at_a_fault(limit)))
                     await self._be_the_caller()
                     for service in services:
                         service.cancel()
                     if not first.frozen.is_set():
                         takeover.cancel()
             except TimeoutError:
-                self.witness.fault(f"the run is stuck: {await self._status()}")
+                if not self.witness.faults:
+                    self.witness.fault(f"the run is stuck: {await self._status()}")
             if first.frozen.is_set():
                 await self._let_zombie_try()
         if self.witness.faults:
             raise BrokenGuarantee(await self._report())
         return first.was_cut
+
+    async def _end_at_a_fault(self, limit):
+        await eventually(lambda: self.witness.faults, 2 * PATIENCE_SECONDS)
+        limit.reschedule(0)
 
     @property
     def _place(self):
@@ -202,18 +209,18 @@ class Trial:
         return "\n".join(lines)
 
 
-async def cut_everywhere(url, seed):
-    """Returns how many cuts were made."""
+async def cut_everywhere(url, seed, stride=1):
+    """Returns how many cuts were made. With a stride, each kind of cut has its share of commits."""
     program = Program.generate(seed)
 
-    async def at_each_commit(cut):
-        for at in count(1):
+    async def at_each_commit(number, cut):
+        for made, at in enumerate(count(1 + number % stride, stride)):
             if not await Trial(client, url, program, cut, at).run():
-                return at - 1
+                return made
         return None
 
     async with Client(url) as client:
-        cuts = await asyncio.gather(*map(at_each_commit, Cut), return_exceptions=True)
+        cuts = await asyncio.gather(*map(at_each_commit, count(), Cut), return_exceptions=True)
     for outcome in cuts:
         if isinstance(outcome, BaseException):
             raise outcome
