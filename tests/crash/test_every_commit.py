@@ -11,7 +11,7 @@ from perdure.store.sql.transitions import Transitions
 from perdure.worker import run
 from tests.crash import features
 from tests.crash.definitions import Program
-from tests.crash.programs import Construct
+from tests.crash.programs import Construct, Gather
 from tests.crash.trial import BrokenGuarantee, cut_everywhere
 
 FIRST, END = map(int, os.environ.get("CRASH_SEEDS", "0-12").split("-"))
@@ -40,8 +40,11 @@ def test_the_default_programs_use_every_feature():
 
 
 async def explore(url):
-    for seed in range(100):
-        await cut_everywhere(url, seed)
+    """The smallest programs that gather come first."""
+    programs = sorted(map(Program.generate, range(200)), key=lambda each: len(each.constructs))
+    for program in programs:
+        if Gather in map(type, program.constructs):
+            await cut_everywhere(url, program.seed)
 
 
 async def test_the_check_fails_without_the_fence(sqlite_url, monkeypatch):

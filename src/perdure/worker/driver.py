@@ -1,6 +1,6 @@
 """Feeds a run's code what has happened, and sorts out where each of its calls goes."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING
 
 from perdure.authoring.definition import Definition
@@ -15,6 +15,7 @@ from perdure.model.journal import (
     Started,
 )
 from perdure.model.records import (
+    Chunk,
     Lane,
 )
 from perdure.worker.family import Family
@@ -49,6 +50,8 @@ class Driver:
     _family: Family | None = None
     _outbox: Outbox | None = None
     _last_old_step = 0
+    # What steps had emitted into a turn that was refused.
+    _unstored_chunks: Sequence[Chunk] = ()
     # At-most-once steps that an earlier worker began.
     _begun_before: Container[int] = ()
 
@@ -62,6 +65,10 @@ class Driver:
             self._family.rewound(history)
         if Outbox.is_needed(history):
             self._need_outbox(execution).recall(history, rewinds, self._last_old_step, now)
+        chunks, self._unstored_chunks = self._unstored_chunks, ()
+        for chunk in chunks:
+            if chunk.value is not None:
+                self._need_outbox(execution).emit(chunk.step, chunk.value, chunk.at)
         return execution
 
     def _need_outbox(self, execution: Execution) -> Outbox:

@@ -405,6 +405,9 @@ class HotRun(Driver):
         """A turn was refused. Go back to what is stored, so that the mail comes first."""
         happened = [*self._entries, *self._mailbox.outcomes]
         outcomes = [e for e in happened if isinstance(e, Completed | Failed)]
+        unstored = (self._turn and self._turn.effects) or Effects()
+        if self._outbox is not None:
+            self._outbox.add_to(unstored, [])
         self._close()
         try:
             claim = await self._host.link.store.reload(self.run_id, self.token)
@@ -421,6 +424,8 @@ class HotRun(Driver):
         own = {e.step for e in journal if type(e) is Called and e.kind is Kind.ACTIVITY}
         own -= {e.step for e in journal if type(e) is Delegated}  # theirs are still in the inbox
         self._mailbox.outcomes.extend(outcome for outcome in outcomes if outcome.step in own)
+        if not unstored.streams_to_parent:
+            self._unstored_chunks = [chunk for chunk in unstored.chunks if chunk.step in own]
         self._turn = None
         self._host.schedule(self)
 
