@@ -89,6 +89,8 @@ async def apscheduler(_: str, tally: Tally) -> dict[str, float]:
     try:
         return await tally.measure()
     finally:
+        scheduler.pause()
+        await asyncio.sleep(0.1)  # or it logs each job that the shutdown cancels
         scheduler.shutdown()
 
 

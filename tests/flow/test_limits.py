@@ -1,6 +1,8 @@
 import asyncio
+import sqlite3
 import time
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
@@ -179,6 +181,29 @@ async def test_a_worker_for_one_run_gets_it_from_behind_others(db_url):
         assert meter.order == ["a"]
         async with Worker(db_url):
             await finish(client, runs)
+
+
+async def test_a_step_that_has_outlived_two_workers_still_keeps_to_its_keys_limit(
+    sqlite_url, tmp_path
+):
+    meter = Meter(opens_at=99)
+
+    @activity(limits=Limits(per_key=1))
+    async def step(key: str):
+        await meter.measure(key)
+
+    async with Client(sqlite_url, auto_start_worker=True) as client:
+        runs = [await client.start_workflow(step, {"key": "a"}, key="a")]
+        await eventually(lambda: meter.order)
+        runs.append(await client.start_workflow(step, {"key": "a"}, key="a", delay=3600))
+        with closing(sqlite3.connect(tmp_path / "perdure.db")) as database, database:
+            sql = "UPDATE perdure_runs SET strikes = 2, ready = -lane, due_at = 1 WHERE id = ?"
+            database.execute(sql, runs[1:])
+        runs.append(await client.start_workflow(step, {"key": "b"}, key="b"))
+        await eventually(lambda: "b" in meter.order)
+        meter.opens_at = 1
+        await finish(client, runs)
+    assert meter.most["a"] == 1
 
 
 async def test_children_need_no_second_slot_on_their_parents_queue(client):

@@ -7,6 +7,8 @@ import pytest
 
 from perdure import InvalidInput, ScheduleNotFound, Window, Worker, schedule, workflow
 from perdure.model import timing
+from perdure.store.sql.dialect import Database
+from perdure.store.sql.sqlite import Sqlite
 from tests.support.waiting import eventually, reaches
 
 
@@ -154,6 +156,15 @@ async def test_a_declared_schedule_fires_only_while_a_worker_has_its_code(ticks,
         async with ticks.worker():
             await ticks.are("SUCCESS")
             assert await problem() is None
+
+
+async def test_a_lease_that_only_looks_lapsed_costs_no_schedule(ticks, monkeypatch):
+    async with ticks.worker().register([deploy("* * * * *")]):
+        await ticks.client.pause_schedule("s")
+        for database in Database, Sqlite:
+            monkeypatch.setattr(database, "last_seen", lambda *_: 1)
+        async with ticks.worker().register([deploy()]):
+            assert (await ticks.info()).paused
 
 
 async def test_a_zone_that_a_worker_lacks_pauses_only_that_schedule(ticks, quick, monkeypatch):

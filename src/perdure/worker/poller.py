@@ -144,7 +144,9 @@ class Poller:
         missed_before = max(min([self._started_at, *watching]), host.now() - _MISSED_AFTER)
         room: dict[DefinitionKind, int] = {"workflow": 0, "activity": 0}
         for kind in room.keys() - host.starved:
-            room[kind] = max(min(host.room_for(Lane(kind, "", "", "")), _MOST_PER_CLAIM), 0)
+            free = max(host.room_for(Lane(kind, "", "", "")), 0)
+            # Alone, it starts all ticks of a burst before it spends time on their results.
+            room[kind] = min(free, _MOST_PER_CLAIM) if self._peers else free
         firing = Firing(self._offer, missed_before, room, list(host.limited))
         with host.reserving(room):
             claims = await self._store.fire(host.worker_id, firing)

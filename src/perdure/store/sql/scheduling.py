@@ -22,7 +22,9 @@ from perdure.store.sql.ledger import Ledger
 from perdure.store.sql.schema import ENDINGS, SCHEDULES, SKIPS, WORKERS
 from perdure.store.sql.ticking import Ticker, read_active
 
-_MOST_PER_FIRING = 128
+# A firing takes as many schedules as its worker has room for runs, within these bounds.
+_LEAST_PER_FIRING, _MOST_PER_FIRING = 128, 1024
+_MOST_ENDINGS = 256
 
 
 class Scheduling(Claims):
@@ -60,7 +62,8 @@ class Scheduling(Claims):
 
     async def fire(self, worker_id: str, firing: Firing) -> list[Claim]:
         async def work(ledger: Ledger) -> list[Claim]:
-            tickers = await self._lock_due(ledger)
+            most = min(max(*firing.room.values(), _LEAST_PER_FIRING), _MOST_PER_FIRING)
+            tickers = await self._lock_due(ledger, most)
             if strange := [
                 t for t in tickers if t.spec.declared and t.spec.id not in firing.offer.schedules
             ]:
@@ -83,11 +86,11 @@ class Scheduling(Claims):
 
         return await self._claiming(work, list)
 
-    async def _lock_due(self, ledger: Ledger) -> list[Ticker]:
+    async def _lock_due(self, ledger: Ledger, most: int) -> list[Ticker]:
         """Schedules with a tick due and, once those are few, those with a run that has ended."""
         session, due = ledger.session, "WHERE wake_at <= ? ORDER BY wake_at LIMIT ? {skip}"
-        rows = await session.select(SCHEDULES, "{by[wake_at]} " + due, ledger.now, _MOST_PER_FIRING)
-        room = _MOST_PER_FIRING - len(rows)
+        rows = await session.select(SCHEDULES, "{by[wake_at]} " + due, ledger.now, most)
+        room = min(most - len(rows), _MOST_ENDINGS)
         endings = await session.select(ENDINGS, "ORDER BY id LIMIT ? {skip}", room) if room else []
         others, busy = {ending.schedule for ending in endings} - {row.id for row in rows}, set()
         if others:
