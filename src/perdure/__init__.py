@@ -16,15 +16,19 @@ from perdure.authoring.schedule import schedule
 from perdure.authoring.workflow import Workflow, workflow
 from perdure.client.client import Client
 from perdure.model.errors import (
+    AccessDenied,
     ActivityAborted,
     BusinessError,
     DeterminismWarning,
     InvalidArguments,
     InvalidInput,
     JournalTooLong,
+    KeyNotFound,
+    MissingExtra,
     NoWorkerWarning,
     OutcomeUnknown,
     PerdureError,
+    RemoteError,
     RunConflict,
     RunNotFound,
     ScheduleNotFound,
@@ -39,6 +43,7 @@ from perdure.model.errors import (
     WorkflowSuspended,
 )
 from perdure.model.flow import Limits
+from perdure.model.keys import Role
 from perdure.model.policy import RetryPolicy
 from perdure.model.records import DefinitionInfo
 from perdure.model.schedules import Backfilled
@@ -48,6 +53,7 @@ from perdure.model.views import (
     Approval,
     Decision,
     Event,
+    KeyInfo,
     LogPiece,
     RunInfo,
     RunStatus,
@@ -66,6 +72,7 @@ if TYPE_CHECKING:
     from perdure.worker.worker import Worker
 
 __all__ = [
+    "AccessDenied",
     "Activity",
     "ActivityAborted",
     "ActivityContext",
@@ -82,13 +89,18 @@ __all__ = [
     "InvalidInput",
     "InvalidSpec",
     "JournalTooLong",
+    "KeyInfo",
+    "KeyNotFound",
     "Limits",
     "LogPiece",
+    "MissingExtra",
     "NoWorkerWarning",
     "OutcomeUnknown",
     "PerdureError",
     "RemoteActivity",
+    "RemoteError",
     "RetryPolicy",
+    "Role",
     "RunConflict",
     "RunInfo",
     "RunNotFound",

@@ -10,25 +10,34 @@ from perdure.authoring.registry import registry
 from perdure.client import describing
 from perdure.client.waiting import Waiters, hold_ups, read_stop
 from perdure.model.errors import InvalidInput, PerdureError, RunNotFound
+from perdure.model.history import History, load_metadata
 from perdure.model.journal import Entry, decode_entries
 from perdure.model.limits import check_name
+from perdure.model.masking import Metadata
 from perdure.model.records import Lane, Peer, RunRecord
 from perdure.model.views import RunInfo
 from perdure.store.link import Link
-from perdure.store.url import parse_url
+from perdure.store.url import locate
 
 if TYPE_CHECKING:
     from perdure.worker.worker import Worker
 
 
 class ClientBase:
-    def __init__(self, database_url: str | None = None, *, auto_start_worker: bool = False) -> None:
-        self._url = parse_url(database_url)
+    def __init__(
+        self,
+        database_url: str | None = None,
+        *,
+        server_url: str | None = None,
+        api_key: str | None = None,
+        auto_start_worker: bool = False,
+    ) -> None:
+        self._url = locate(database_url, server_url, api_key)
         self._worker: Worker | None = None
         if auto_start_worker:
             from perdure.worker import worker
 
-            self._worker = worker.Worker(database_url)
+            self._worker = worker.Worker(database_url, server_url=server_url, api_key=api_key)
         self._opening = asyncio.Lock()
         self._link: Link | None = None
         self._waiters: Waiters | None = None
@@ -102,6 +111,12 @@ class ClientBase:
         if found is None:
             raise RunNotFound(run_id)
         return found
+
+    async def _masking(self, run_id: str) -> Metadata:
+        first = await (await self._open()).store.first_entry(run_id)
+        return (
+            load_metadata(History(read_entries(run_id, first[1])).created) if first else Metadata()
+        )
 
     async def _peers_for(self, runs: list[RunRecord]) -> list[Peer]:
         needed = any(run.due_at is not None for run in runs)

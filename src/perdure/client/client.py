@@ -10,6 +10,7 @@ from perdure.client import describing, starting
 from perdure.client.base import definition_for, read_entries
 from perdure.client.events import Trail
 from perdure.client.forking import forked_journal
+from perdure.client.keys import Keys
 from perdure.client.messaging import Messaging
 from perdure.client.scheduling import Scheduling
 from perdure.client.specs import Specs
@@ -44,7 +45,7 @@ from perdure.store.link import Pace
 R = TypeVar("R")
 
 
-class Client(Messaging, Scheduling, Specs):
+class Client(Keys, Messaging, Scheduling, Specs):
     """Use it as `async with Client() as client`. With `auto_start_worker`, it also serves runs."""
 
     # Starting
@@ -213,7 +214,9 @@ class Client(Messaging, Scheduling, Specs):
 
     async def list_workers(self) -> list[WorkerInfo]:
         peers = await (await self._open()).store.peers()
-        return [describing.worker_info(peer) for peer in peers if peer.alive]
+        return [
+            describing.worker_info(peer) for peer in peers if peer.alive and not peer.holds_one_task
+        ]
 
     # Controlling
 
@@ -254,7 +257,13 @@ class Client(Messaging, Scheduling, Specs):
         `input_data` replaces the values that it names, and a step whose arguments change with them
         runs again. With no step, a run that failed goes on from there, and any other starts over.
         """
-        link, (source, journal, _) = await self._open(), await self._journal(run_id)
+        if remote := (link := await self._open()).remote:
+            plain = codec.canonical(
+                codec.to_json(as_object("the input", input_data), reveal=True), untagged=True
+            )
+            fork_id = new_run_id or starting.new_run_id(link.store.now())
+            return await remote.fork(run_id, from_step, plain, fork_id)
+        source, journal, _ = await self._journal(run_id)
         history, lane = describing.read_history(journal), source.lane
         if history is None or history.created.call or history.created.question:
             raise RunConflict(f"run {run_id} is not one that can be forked")

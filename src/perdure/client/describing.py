@@ -104,7 +104,9 @@ def run_status(
                 metadata.without_hidden(codec.load(entry.values, strict=False)) | hide
             )
     status.metadata = metadata.masked()
-    status.searchable = {k: v for k, v in history.searchable.items() if v is not None}
+    status.searchable = {
+        k: metadata.scrub(v) for k, v in history.searchable.items() if v is not None
+    }
     status.scheduled_for = _time(history.created.tick.at if history.created.tick else None)
     status.forked_from = history.created.forked_from
     status.retry_count = history.retries
@@ -198,6 +200,8 @@ def _update(step: StepInfo, entry: Entry, metadata: Metadata) -> None:
 def worker_info(peer: Peer) -> WorkerInfo:
     return WorkerInfo(
         worker_id=peer.worker_id,
+        group_id=peer.offer.group_id,
+        remote=peer.remote,
         host=peer.host,
         pid=peer.pid,
         started_at=to_datetime(peer.started_at),

@@ -1,10 +1,8 @@
 """The client's calls that reach into a run: signals, updates, queries, approvals and streams."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import suppress
-from contextvars import Context
+from functools import partial
 from typing import Any
 
 from msgspec import Raw
@@ -14,6 +12,7 @@ from perdure.authoring.messages import Handler, HandlerKind, find_handler, handl
 from perdure.authoring.questions import answer
 from perdure.client import starting
 from perdure.client.base import ClientBase, definition_for, read_entries
+from perdure.core.loop import outside_tasks
 from perdure.core.mismatch import Mismatch
 from perdure.model import codec
 from perdure.model.errors import (
@@ -152,23 +151,16 @@ class Messaging(ClientBase):
         name, run = _name_of("query", name), await self._record(run_id)
         handler, data = await self._check("query", run, name, value), Raw(codec.dump(value))
         await self._catch_up(run)
-        if handler is None:
-            return _load(await self._ask_a_worker(run, name, data, to_timeout(timeout)), None)
+        # A server withholds a run's secrets, and without them it cannot be replayed.
+        if handler is None or ((await self._open()).remote and await self._masking(run_id)):
+            return _load(await self._ask_a_worker(run, name, data, to_timeout(timeout)), handler)
         _, journal, _ = await self._journal(run_id)
-        answered: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-
-        def work() -> None:
-            with suppress(asyncio.InvalidStateError):
-                try:
-                    find = lambda origin: definition_for(run.lane, origin, required=True)  # noqa: E731
-                    answered.set_result(answer(run_id, journal, find, name, data))
-                except Mismatch as mismatch:
-                    answered.set_exception(RunConflict(f"run {run_id}: {mismatch}"))
-                except Exception as error:
-                    answered.set_exception(error)
-
-        answered.get_loop().call_soon(work, context=Context())
-        return _load(Raw(await answered), handler)
+        find = partial(definition_for, run.lane, required=True)
+        try:
+            answered = await outside_tasks(lambda: answer(run_id, journal, find, name, data))
+        except Mismatch as mismatch:
+            raise RunConflict(f"run {run_id}: {mismatch}") from None
+        return _load(Raw(answered), handler)
 
     async def _catch_up(self, run: RunRecord) -> None:
         sent, pace, until = run.mail_sent, Pace(0.05), time.monotonic() + _CATCH_UP_SECONDS

@@ -14,6 +14,7 @@ from perdure.model.history import History
 from perdure.model.inputs import as_object
 from perdure.model.journal import EMPTY, Created, decode_entries, encode_entries
 from perdure.model.limits import check_name, check_priority
+from perdure.model.masking import MASK
 from perdure.model.records import (
     DEFAULT_QUEUE,
     KEYED,
@@ -178,7 +179,8 @@ def check_same_start(run_id: str, target: Target, first: tuple[Lane, bytes] | No
     lane, line = first
     if (lane.kind, lane.name) != (target.kind, target.name):
         raise RunConflict(f"run {run_id!r} already exists, as a run of {lane.name!r}")
-    data = History(decode_entries(line)).created.input
+    created = History(decode_entries(line)).created
+    data = created.input
     # One start may have had typed values and the other their JSON, or left a default out.
     earlier, later = codec.load(data, strict=False), target.input
     if (definition := target.definition) is not None:
@@ -187,6 +189,8 @@ def check_same_start(run_id: str, target: Target, first: tuple[Lane, bytes] | No
         except InvalidInput:
             earlier = None
         later = definition.signature.defaults | later
+    if isinstance(earlier, dict):  # a server does not tell what a masked input was
+        earlier |= {k: later.get(k) for k in created.masked if earlier.get(k) == MASK}
     if earlier != later and _as_json(earlier) != _as_json(later):
         raise RunConflict(f"run {run_id!r} already exists, with a different input")
 

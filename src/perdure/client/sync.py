@@ -72,8 +72,20 @@ async def _next(items: AsyncIterator[R]) -> R:
 class SyncClient:
     """A `Client` on an event loop in a thread of its own. Any number of threads can share it."""
 
-    def __init__(self, database_url: str | None = None, *, auto_start_worker: bool = False) -> None:
-        self._client = Client(database_url, auto_start_worker=auto_start_worker)
+    def __init__(
+        self,
+        database_url: str | None = None,
+        *,
+        server_url: str | None = None,
+        api_key: str | None = None,
+        auto_start_worker: bool = False,
+    ) -> None:
+        self._client = Client(
+            database_url,
+            server_url=server_url,
+            api_key=api_key,
+            auto_start_worker=auto_start_worker,
+        )
         self._lock = threading.Lock()
         self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
 
@@ -159,6 +171,9 @@ class SyncClient:
     get_spec = _blocking(Client.get_spec)
     get_step_logs = _blocking(Client.get_step_logs)
     read_logs = _iterating(Client.read_logs)
+    create_key = _blocking(Client.create_key)
+    list_keys = _blocking(Client.list_keys)
+    revoke_key = _blocking(Client.revoke_key)
     list_workflows = _blocking(Client.list_workflows)
     list_definitions = _blocking(Client.list_definitions)
     list_workers = _blocking(Client.list_workers)

@@ -4,8 +4,9 @@ import asyncio
 import sys
 from asyncio import events, futures
 from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
 from contextvars import Context, copy_context
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -15,6 +16,7 @@ _wakes_a_sleeper = futures._set_result_unless_cancelled  # type: ignore[attr-def
 _set_running_loop = events._set_running_loop
 running_loop: Callable[[], asyncio.AbstractEventLoop | None] = events._get_running_loop
 
+T = TypeVar("T")
 _UNLOAD_TRIES = 100
 # Code that will not unwind is kept: collecting it would run its clean-up on the host's loop.
 _would_not_unload: list[object] = []
@@ -245,3 +247,18 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
     create_connection = create_unix_connection = create_server = _refuse("the network")
     create_datagram_endpoint = getaddrinfo = sock_connect = _refuse("the network")
     add_reader = add_writer = add_signal_handler = _refuse("files or signals")
+
+
+def outside_tasks(work: Callable[[], T]) -> asyncio.Future[T]:
+    """Call `work`, which drains a workflow's loop, from a plain callback of the running one."""
+    done: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+    def call() -> None:
+        with suppress(asyncio.InvalidStateError):
+            try:
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+
+    done.get_loop().call_soon(call, context=Context())
+    return done

@@ -67,6 +67,11 @@ def to_json(value: Any, *, reveal: bool = False) -> Any:
     return _untag(Packer().pack(value), reveal)
 
 
+def dump_plain(value: Any) -> bytes:
+    """For output: of any size, since it may hold many stored values."""
+    return _encode(_untag(Packer(room=float("inf")).pack(value)))
+
+
 def stored_to_json(data: bytes | msgspec.Raw, *, reveal: bool = False) -> Any:
     return _untag(_decode(data), reveal) if _TAG in bytes(data) else _decode(data)
 

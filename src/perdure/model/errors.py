@@ -62,6 +62,25 @@ class StoreUnavailable(StoreError):
     """The database stayed out of reach. A write may or may not have been stored."""
 
 
+class MissingExtra(StoreError):
+    """An optional part of Perdure is not installed."""
+
+
+class AccessDenied(StoreError):
+    """The server refused the key, or the key's role does not allow the call."""
+
+    # True if the key itself is missing, wrong or revoked.
+    is_final = False
+
+
+class KeyNotFound(PerdureError, LookupError):
+    """No API key has the name."""
+
+
+class RemoteError(PerdureError):
+    """A technical failure of an activity that is written in another language."""
+
+
 class ActivityAborted(PerdureError):
     """An activity raised something that cannot travel as a failure, such as `SystemExit`."""
 

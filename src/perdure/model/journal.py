@@ -255,8 +255,6 @@ class Rewound(Entry, tag="rewound"):
     """Supersedes all but the first `to` entries. What still holds is copied after it."""
 
     to: int
-    # Random draws change after this many calls of the next turn.
-    reseed_after: int | None = None
 
 
 class Resumed(Entry, tag="resumed"):

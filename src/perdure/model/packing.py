@@ -55,10 +55,10 @@ class Packer:
 
     __slots__ = ("_identity", "_open", "_room")
 
-    def __init__(self, identity: bool = False) -> None:
+    def __init__(self, identity: bool = False, room: float = MAX_PAYLOAD_BYTES) -> None:
         self._identity = identity
         # Counted on the way, so that a value which repeats its parts is refused before it unfolds.
-        self._room = MAX_PAYLOAD_BYTES
+        self._room = room
         self._open: tuple[int, ...] = ()  # the ids of the instances around the one being packed
 
     def pack(self, value: Any, depth: int = 0) -> Any:
@@ -172,7 +172,7 @@ class Packer:
             room = self._room
             with suppress(UnstorableValue):
                 packed = self.pack(value, depth)
-                if len(encoded(encode_sorted, packed)) < room // 2:
+                if len(encoded(encode_sorted, packed)) < room / 2:
                     kept[name] = packed
                     continue
             self._room = room

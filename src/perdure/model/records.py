@@ -124,6 +124,7 @@ class Effects(Struct):
     children: list["Turn"] = []
     cancels: list[str] = []
     parent: str | None = None
+    parent_step: int = 0
     # Journal lines for the parent's inbox.
     reports: list[bytes] = []
     # Journal lines for other runs' inboxes, by run id.
@@ -194,8 +195,8 @@ class Outcome(IntEnum):
     EXISTS = 2  # another start took the id
     MAIL_FIRST = 3  # the turn would overrule a cancel or decision that was acknowledged
     NOT_FOUND = 4
-    REPEATED = 6
     REFUSED = 5  # not in the run's present status
+    REPEATED = 6
 
 
 DONE = Outcome.DONE
@@ -316,6 +317,8 @@ class SpecRecord(Struct):
     from_file: bool
     is_latest: bool = False
     body: str = ""
+    # False if it came with an API key, which is no licence to have other workers run commands.
+    trusted: bool = True
 
 
 class Offer(Struct):
@@ -328,6 +331,7 @@ class Offer(Struct):
     only: str | None = None
     # The ids of the schedules that its code declares.
     schedules: set[str] = set()
+    group_id: str | None = None
 
     def covers(self, lane: Lane) -> bool:
         queue = lane.queue or self.activities.get(lane.name)
@@ -359,6 +363,12 @@ class Peer(Struct):
     offer: Offer
     seen_at: int = 0
     alive: bool = True
+    remote: bool = False
+
+    @property
+    def holds_one_task(self) -> bool:
+        """It is no worker, but the lease of a task that a worker in another language has."""
+        return self.remote and self.worker_id.startswith("task-") and not self.pid
 
     def serves(self, root: str, lane: Lane) -> bool:
         return self.alive and self.offer.only in (None, root) and self.offer.covers(lane)

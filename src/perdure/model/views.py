@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from perdure.model.keys import Role
 from perdure.model.status import Status
 
 
@@ -70,6 +71,8 @@ class Event(Struct):
 
 class WorkerInfo(Struct, kw_only=True):
     worker_id: str
+    group_id: str | None
+    remote: bool
     host: str
     pid: int
     started_at: datetime
@@ -164,3 +167,11 @@ class LogPiece(Struct):
     step: str
     attempt: int
     text: str
+
+
+class KeyInfo(Struct):
+    name: str
+    role: Role
+    queues: list[str] | None
+    created_at: datetime
+    revoked_at: datetime | None

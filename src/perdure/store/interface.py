@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from perdure.model.flow import Limits
+from perdure.model.keys import KeyRecord
 from perdure.model.records import (
     Admission,
     Claim,
@@ -149,5 +150,13 @@ class ClientStore(BaseStore, Protocol):
         """Oldest registration first."""
 
 
-class Store(WorkerStore, ClientStore, Protocol):
+class AdminStore(Protocol):
+    async def keys(self) -> list[KeyRecord]: ...
+
+    async def add_key(self, key: KeyRecord) -> None: ...
+
+    async def revoke_key(self, name: str) -> None: ...
+
+
+class Store(WorkerStore, ClientStore, AdminStore, Protocol):
     pass

@@ -4,15 +4,21 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
 
+from perdure.model.extras import needs_extra
 from perdure.model.journal import Created, Entry
 from perdure.model.records import Lane, NewRun, News
 from perdure.store.batcher import Batcher, Done
 from perdure.store.interface import Store
-from perdure.store.url import DatabaseUrl
+from perdure.store.url import DatabaseUrl, ServerUrl
 
+if TYPE_CHECKING:
+    from perdure.store.remote.http import HttpStore
+
+Location = DatabaseUrl | ServerUrl
 _CLOSE_SECONDS = 10.0
 
 
@@ -34,22 +40,43 @@ class LocalWorker(Protocol):
         """Poll often for a moment, since no hint will come."""
 
 
+async def _open_store(url: Location) -> Any:
+    if isinstance(url, DatabaseUrl):
+        from perdure.store.sql.store import SqlStore
+
+        return await SqlStore.open(url)
+    with needs_extra("remote"):
+        from perdure.store.remote.http import HttpStore
+
+    return await HttpStore.open(url)
+
+
 class Link:
-    def __init__(self, url: DatabaseUrl, store: Store) -> None:
+    def __init__(self, url: Location, store: Any) -> None:
         self.url = url
-        self.store = store
+        self.store: Store = store
+        self.remote: HttpStore | None = store if isinstance(url, ServerUrl) else None
         self.loop = asyncio.get_running_loop()
         self.batcher = Batcher(store)
         self.workers: list[LocalWorker] = []
         # Told when a local worker lets go of a run, with its last entry if it has stopped.
         self.listeners: list[Callable[[str, Lane, Entry | None], None]] = []
         self.stop_watchers: list[Callable[[], None]] = []
+        # Told of all news, also of stops in this process, which its own waiters hear of directly.
+        self.news_watchers: list[Callable[[News], None]] = []
+        if self.remote is None:
+            store.tell_own_stop = partial(self._pass_on, "stop")
         self._users = 0
 
     def listen(self) -> None:
         self.store.listen(self._hear)
 
+    def _pass_on(self, news: News) -> None:
+        for watcher in self.news_watchers:
+            watcher(news)
+
     def _hear(self, news: News) -> None:
+        self._pass_on(news)
         if news == "work":
             self.wake_workers()
         else:
@@ -61,12 +88,10 @@ class Link:
             worker.wake()
 
     @classmethod
-    async def open(cls, url: DatabaseUrl) -> "Link":
-        from perdure.store.sql.store import SqlStore
-
+    async def open(cls, url: Location) -> "Link":
         links = _links.setdefault(asyncio.get_running_loop(), {})
         if url not in links:
-            store = await SqlStore.open(url)
+            store = await _open_store(url)
             if url in links:  # another task opened it meanwhile
                 links[url]._users += 1
                 link = links[url]
@@ -86,7 +111,7 @@ class Link:
                 await self.store.close()
 
 
-_links: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[DatabaseUrl, Link]] = WeakKeyDictionary()
+_links: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[Location, Link]] = WeakKeyDictionary()
 
 
 class Pace:

@@ -52,9 +52,42 @@ class DatabaseUrl:
         return f"{self.dialect}://{user}{self.address}{port}/{self.database}"
 
 
+@dataclass(frozen=True)
+class ServerUrl:
+    base: str
+    api_key: str | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        return self.base
+
+
+def locate(
+    database_url: str | None, server_url: str | None, api_key: str | None
+) -> DatabaseUrl | ServerUrl:
+    """What is given comes before the environment, where a server comes before a database."""
+    if database_url is not None and server_url is not None:
+        raise InvalidInput("give a database's URL or a server's, not both")
+    if database_url is None:
+        server_url = server_url or os.environ.get("PERDURE_SERVER_URL") or None
+    if server_url is None:
+        if api_key is not None:
+            raise InvalidInput("an API key is for a server; give the server's URL too")
+        return parse_url(database_url)
+    if not re.fullmatch(r"(?i)https?://[^\s/@?#]+(/[^\s@?#]*)?", server_url.strip()):
+        raise InvalidInput("the server's URL must be like http://host:8080, with no password in it")
+    key = (api_key or os.environ.get("PERDURE_API_KEY", "")).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InvalidInput("the API key has characters that no key has")
+    return ServerUrl(server_url.strip().rstrip("/"), key or None)
+
+
+def default_database() -> str:
+    return os.environ.get("PERDURE_DATABASE_URL") or DEFAULT_URL
+
+
 def parse_url(url: str | None) -> DatabaseUrl:
     if url is None:
-        url = os.environ.get("PERDURE_DATABASE_URL") or DEFAULT_URL
+        url = default_database()
     parts = re.fullmatch(r"([A-Za-z0-9]+)(?:\+\w+)?://(.*)", str(url).strip(), re.DOTALL)
     if not parts:
         raise InvalidInput(f"the database URL is not a URL; write one such as {_EXAMPLES}")

@@ -53,6 +53,20 @@ class _Leased(NamedTuple):
     journal: bytes
 
 
+def reports_for(created: Created, run_id: str, entries: list[Entry]) -> Effects | None:
+    """What a run's parent is to learn from these entries."""
+    if (parent := created.parent) is None:
+        return None
+    reports = []
+    for entry in entries:
+        if type(entry) is Ended and entry.retry_at is None and entry.status in FINISHED:
+            reports.append(report(run_id, parent.step, entry))
+        elif type(entry) is Retrying and created.call:
+            reports.append(Retrying(entry.at, parent.step, entry.failure, entry.due))
+    lines = [encode_entries([each]) for each in reports]
+    return Effects(parent=parent.run_id, parent_step=parent.step, reports=lines) if lines else None
+
+
 class Family:
     """Only runs that have a parent or delegate a step have one."""
 
@@ -168,19 +182,13 @@ class Family:
 
     def effects(self, entries: list[Entry]) -> Effects | None:
         """What must be stored together with these entries."""
-        effects, parent = self._effects, self._created.parent
+        effects = self._effects
         for entry in entries:
             if type(entry) is Abandoned and (delegated := self._delegated.get(entry.step)):
                 effects.cancels.append(delegated.child)
-            elif parent is None:
-                continue
-            elif type(entry) is Ended and entry.retry_at is None and entry.status in FINISHED:
-                effects.reports.append(encode_entries([report(self._run_id, parent.step, entry)]))
-            elif type(entry) is Retrying and self._created.call:
-                retrying = Retrying(entry.at, parent.step, entry.failure, entry.due)
-                effects.reports.append(encode_entries([retrying]))
-        if effects.reports and parent is not None:
-            effects.parent = parent.run_id
+        if self._created.parent and (upward := reports_for(self._created, self._run_id, entries)):
+            effects.parent, effects.parent_step = upward.parent, upward.parent_step
+            effects.reports = upward.reports
         elif not (effects.children or effects.cancels):
             return None
         self._effects = Effects()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Sequence
+from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from perdure.authoring.registry import Registry
@@ -39,6 +40,13 @@ def _stamps(sources: Sequence[str]) -> dict[str, tuple[int, int]]:
                 stat = os.stat(path)
                 stamps[path] = stat.st_mtime_ns, stat.st_size
     return stamps
+
+
+def _mark(body: str) -> str:
+    """A file that says this machine has had the spec, so it may end its runs after an edit."""
+    from perdure.specs.logs import logs_folder
+
+    return os.path.join(logs_folder(), ".pipelines", sha256(body.encode()).hexdigest())
 
 
 class Library:
@@ -90,6 +98,12 @@ class Library:
             spec = Spec.decode(stored.body if stored else "")
             if spec.has_shell and not head.from_file:
                 raise InvalidInput("a deployed spec cannot have shell steps")
+            if (
+                spec.has_shell
+                and stored
+                and not (stored.trusted or os.path.exists(_mark(stored.body)))
+            ):
+                raise InvalidInput("it came from another worker's file, by way of an API key")
             self._add(define(spec, head.version, from_file=head.from_file), is_current)
         except ValueError as error:
             log.error("the stored spec %s (%s) cannot be used: %s", head.name, head.version, error)
@@ -131,6 +145,9 @@ class Library:
             log.error("a pipeline was not loaded:\n%s", error)
             return
         record = SpecRecord(spec.name, definition.version, True, body=spec.encode().decode())
+        if self._link.remote is not None:
+            os.makedirs(os.path.dirname(mark := _mark(record.body)), exist_ok=True)
+            open(mark, "a").close()
         await self._link.store.put_spec(record, definition.info)
         if earlier := self._files.get(path):
             earlier.schedules = ()

@@ -6,7 +6,7 @@ import os
 import socket
 import time
 
-from perdure.model.errors import StoreError
+from perdure.model.errors import AccessDenied, StoreError
 from perdure.model.records import (
     DECLARED_QUEUE,
     KEYED,
@@ -53,6 +53,8 @@ class Poller:
         """Under a fresh id, so that nothing held by an earlier life counts as this one's."""
         host = self._host
         host.worker_id = f"{socket.gethostname():.60}-{os.getpid()}-{os.urandom(4).hex()}"
+        if host.link.remote is not None:
+            host.worker_id += f"-{host.link.remote.welcome.tag}"
         since = time.monotonic()
         await self._register()
         self._heartbeat = Heartbeat(self._store, host.worker_id, host.settings.lease, since)
@@ -79,6 +81,7 @@ class Poller:
             settings.queues,
             settings.only,
             {spec.id for spec in schedules},
+            settings.group_id,
         )
         host.threaded = {d.name for d in definitions if not getattr(d, "is_async", True)}
         lease, place = round(settings.lease * SECOND), (socket.gethostname(), os.getpid())
@@ -98,6 +101,8 @@ class Poller:
             try:
                 pause = await self._round()
             except Exception as error:
+                if isinstance(error, AccessDenied) and error.is_final:
+                    raise
                 trace = not isinstance(error, StoreError)
                 log.error("worker %s cannot poll: %s", self._host.worker_id, error, exc_info=trace)
                 pause = self._host.settings.poll_interval

@@ -22,6 +22,7 @@ class Settings:
     poll_interval: float
     drain_timeout: float
     lease: float
+    group_id: str | None
     only: str | None = None
 
 

@@ -13,10 +13,11 @@ from typing import Any, Self
 from perdure.authoring.definition import definition_of
 from perdure.authoring.registry import Registry, registry
 from perdure.model.environment import lease_seconds
-from perdure.model.errors import InvalidInput, PerdureError, StoreError
+from perdure.model.errors import AccessDenied, InvalidInput, PerdureError, StoreError
+from perdure.model.limits import check_name
 from perdure.model.times import Duration, to_seconds
 from perdure.store.link import Link
-from perdure.store.url import parse_url
+from perdure.store.url import locate
 from perdure.worker import settings
 from perdure.worker.host import Host
 from perdure.worker.library import Library, pipelines_folder
@@ -42,6 +43,9 @@ class Worker:
         self,
         database_url: str | None = None,
         *,
+        server_url: str | None = None,
+        api_key: str | None = None,
+        group_id: str | None = None,
         queues: Iterable[str] | None = None,
         max_concurrent_workflows: int | None = None,
         max_concurrent_activities: int | None = None,
@@ -49,7 +53,7 @@ class Worker:
         drain_timeout: Duration = settings.DRAIN_SECONDS,
         pipelines: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] | None = None,
     ) -> None:
-        self._url = parse_url(database_url)
+        self._url = locate(database_url, server_url, api_key)
         cap, most = settings.check_cap, max_concurrent_activities
         self._settings = settings.Settings(
             settings.check_queues(queues),
@@ -59,6 +63,7 @@ class Worker:
             to_seconds("poll_interval", poll_interval, allow_zero=False),
             to_seconds("drain_timeout", drain_timeout),
             lease_seconds(),
+            None if group_id is None else check_name("group_id", group_id),
         )
         self._registry = registry
         paths = [pipelines] if isinstance(pipelines, str | os.PathLike) else pipelines
@@ -66,6 +71,7 @@ class Worker:
         for path in self._pipelines or ():
             if not os.path.exists(path):
                 raise InvalidInput(f"there is no pipeline file or folder {path}")
+        self._failure: BaseException | None = None
         self._host: Host | None = None
         self._serving: asyncio.Task[None] | None = None
         self._stop: asyncio.Future[None] | None = None
@@ -118,6 +124,9 @@ class Worker:
             except asyncio.CancelledError:
                 _set(self._hurry)
                 raise
+        if failure := self._failure:
+            self._failure = None
+            raise failure
 
     async def serve(self) -> None:
         """Serve until `stop()`, SIGINT or SIGTERM. A second signal cuts the drain short."""
@@ -161,11 +170,21 @@ class Worker:
         try:
             link = await Link.open(self._url)
             try:
+                await self._fit_to_key(link)
                 await self._serve_on(link, started)
             finally:
                 await link.close()
         finally:
             self._host = self._serving = None
+
+    async def _fit_to_key(self, link: Link) -> None:
+        if link.remote is None:
+            return
+        allowed, wanted = link.remote.welcome.queues, self._settings.queues
+        if allowed is not None and not set(wanted or ()) <= set(allowed):
+            raise AccessDenied(f"the API key is limited to the queues {', '.join(allowed)}")
+        self._settings.queues = wanted or allowed
+        await link.remote.join_group(self._settings.group_id or "default")
 
     async def _serve_on(self, link: Link, started: asyncio.Future[None]) -> None:
         task = asyncio.current_task()
@@ -186,7 +205,11 @@ class Worker:
             polling += map(asyncio.create_task, [poller.run(), library.watch(host.spec_pace)])
             log.info("worker %s is serving %s", host.worker_id, link.url)
             started.set_result(None)
-            await asyncio.shield(self._stop)
+            await asyncio.wait([self._stop, polling[0]], return_when=asyncio.FIRST_COMPLETED)
+            if polling[0].done():  # its key was refused
+                self._failure = polling[0].exception()
+                log.error("worker %s stops: %s", host.worker_id, self._failure)
+                return
             await self._drain(host)
         finally:
             host.accepting, host.steps.paused = False, True
@@ -198,6 +221,8 @@ class Worker:
             try:
                 async with asyncio.timeout(_LAST_WRITES_SECONDS):
                     await poller.leave()
+            except AccessDenied:
+                pass  # its runs are taken over when its lease ends
             except (TimeoutError, StoreError) as error:
                 log.warning("worker %s left without signing off: %r", host.worker_id, error)
             finally:

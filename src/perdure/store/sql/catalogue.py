@@ -32,7 +32,10 @@ class Catalogue(Transactions):
             sql = "UPDATE perdure_specs SET deployed = NULL WHERE deployed = ?"
             await ledger.session.execute(sql, spec.name)
             deployed, key = None if spec.from_file else spec.name, (spec.name, spec.version)
-            ledger.put(SPECS, *key, int(spec.from_file), deployed, ledger.now, spec.body)
+            trusted = spec.trusted or getattr(await ledger.find(SPECS, *key), "trusted", False)
+            ledger.put(
+                SPECS, *key, int(spec.from_file), int(trusted), deployed, ledger.now, spec.body
+            )
             # Also a version that was stored before is now the one that a start by name gets.
             text = msgspec.json.encode(info).decode()
             ledger.put(DEFINITIONS, spec.name, info.kind, spec.version, ledger.now, text)
@@ -42,11 +45,15 @@ class Catalogue(Transactions):
     async def get_spec(self, name: str, version: str | None) -> SpecRecord | None:
         async def read(session: Session) -> SpecRecord | None:
             which, values = ("", ()) if version is None else (" AND version = ?", (version,))
-            sql = f"SELECT version, from_file, body FROM perdure_specs WHERE name = ?{which}"
+            sql = (
+                f"SELECT version, from_file, body, trusted FROM perdure_specs WHERE name = ?{which}"
+            )
             for found in await session.fetch(
                 f"{sql} ORDER BY stored_at DESC LIMIT 1", name, *values
             ):
-                return SpecRecord(name, found[0], bool(found[1]), body=found[2])
+                return SpecRecord(
+                    name, found[0], bool(found[1]), body=found[2], trusted=bool(found[3])
+                )
             return None
 
         return await self._read(read)

@@ -50,7 +50,14 @@ class Claims(Transactions):
     async def register(self, peer: Peer, definitions: Sequence[DefinitionInfo]) -> None:
         now, offer = self.now(), msgspec.json.encode(peer.offer).decode()
         row = WorkerRow(
-            peer.worker_id, peer.host, peer.pid, peer.started_at, peer.lease, now, offer
+            peer.worker_id,
+            peer.host,
+            peer.pid,
+            peer.started_at,
+            peer.lease,
+            now,
+            int(peer.remote),
+            offer,
         )
         rows = sorted(
             (d.name, d.kind, d.version, now + order, msgspec.json.encode(d).decode())
@@ -77,14 +84,19 @@ class Claims(Transactions):
                         *(info, name, kind, version),
                     )
 
-        await self.database.announce(peer.worker_id)
+        if peer.remote:
+            self.database.workers.add(peer.worker_id)
+        else:
+            await self.database.announce(peer.worker_id)
         await self._write(store)
 
     async def for_heartbeat(self) -> Self:
         return type(self)(await self.database.for_thread())
 
     async def heartbeat(self, worker_id: str) -> bool:
-        return await self.database.heartbeat(worker_id)
+        if alive := await self.database.heartbeat(worker_id):
+            self.database.workers.add(worker_id)  # a server may not have seen it register
+        return alive
 
     async def peers(self) -> list[Peer]:
         async def read(session: Session) -> list[Peer]:
@@ -98,7 +110,15 @@ class Claims(Transactions):
         alive = seen_at is not None and seen_at + row.lease > self.now()
         offer = msgspec.json.decode(row.offer, type=Offer)
         return Peer(
-            row.id, row.host, row.pid, row.started_at, row.lease, offer, seen_at or 0, alive
+            row.id,
+            row.host,
+            row.pid,
+            row.started_at,
+            row.lease,
+            offer,
+            seen_at or 0,
+            alive,
+            bool(row.remote),
         )
 
     async def poll(self, worker_id: str, offer: Offer) -> Outlook:

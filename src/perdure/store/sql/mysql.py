@@ -14,9 +14,10 @@ from asyncmy.errors import MySQLError
 
 from perdure.model.errors import InvalidInput, StoreError
 from perdure.model.records import PART_BYTES
+from perdure.store.clock import Clock
 from perdure.store.sql.dialect import Change, Values
 from perdure.store.sql.schema import RUNS, SCHEDULES, Table
-from perdure.store.sql.server import Clock, Server, ServerSession
+from perdure.store.sql.server import Server, ServerSession
 from perdure.store.url import DatabaseUrl
 
 log = logging.getLogger("perdure")

@@ -14,10 +14,11 @@ import asyncpg  # type: ignore[import-untyped]
 
 from perdure.model.errors import InvalidInput
 from perdure.model.records import News
+from perdure.store.clock import Clock
 from perdure.store.sql.dialect import NO_HINTS, Change, Shape, Stale, Values
 from perdure.store.sql.notices import Notices
 from perdure.store.sql.schema import Table
-from perdure.store.sql.server import Clock, Server, ServerSession
+from perdure.store.sql.server import Server, ServerSession
 from perdure.store.url import DatabaseUrl
 
 _MARKS = {

@@ -161,6 +161,7 @@ class WorkerRow(Struct, array_like=True):
     started_at: int
     lease: int
     seen_at: int
+    remote: int  # it works through a server
     offer: Text
 
 
@@ -176,10 +177,16 @@ class SpecRow(Struct, array_like=True):
     name: str
     version: str
     from_file: int
+    trusted: int
     # Its name, if it is that name's latest version and was deployed.
     deployed: str | None
     stored_at: int
     body: Text
+
+
+class KeyringRow(Struct, array_like=True):
+    id: str
+    record: Text
 
 
 class VersionRow(Struct, array_like=True):
@@ -251,9 +258,10 @@ ENDINGS = Table("perdure_endings", EndingRow, ("id",))
 WORKERS = Table("perdure_workers", WorkerRow, ("id",))
 DEFINITIONS = Table("perdure_definitions", DefinitionRow, ("name", "kind", "version"))
 SPECS = Table("perdure_specs", SpecRow, ("name", "version"), (("deployed",),))
+KEYS = Table("perdure_keys", KeyringRow, ("id",))
 SCHEMA = Table("perdure_schema", VersionRow, ("version",))
 
 TABLES: tuple[Table[Any], ...] = (
     *(RUNS, JOURNAL, INBOX, SEEN, STREAM, SEARCH, GATES, LANES, LIMITS, TURNS, BOUNCES),
-    *(SCHEDULES, SKIPS, ENDINGS, WORKERS, DEFINITIONS, SPECS, SCHEMA),
+    *(SCHEDULES, SKIPS, ENDINGS, WORKERS, DEFINITIONS, SPECS, KEYS, SCHEMA),
 )

@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 
 from perdure.model.environment import lease_seconds
 from perdure.model.errors import InvalidInput, PerdureError, StoreError, did_you_mean
+from perdure.store.clock import Clock
 from perdure.store.sql.dialect import Database, Session, T, Work
 from perdure.store.url import DatabaseUrl
 
@@ -38,25 +39,6 @@ class ServerSession(Session):
     @abstractmethod
     def terminate(self) -> None:
         """Drop the connection without a word; the server rolls back."""
-
-
-class Clock:
-    """The server's time, kept between readings by a local clock that cannot jump."""
-
-    def __init__(self) -> None:
-        self._offset = time.time_ns() // 1000 - time.monotonic_ns() // 1000
-        self.read_at = 0.0
-
-    def now(self) -> int:
-        return time.monotonic_ns() // 1000 + self._offset
-
-    async def read(self, session: Session) -> None:
-        before = time.monotonic_ns() // 1000
-        server = int((await session.fetch("SELECT {now}"))[0][0])
-        after = time.monotonic_ns() // 1000
-        # The reading was taken in between, so a slow answer moves the clock no more than it must.
-        self._offset = min(max(self._offset, server - after), server - before)
-        self.read_at = time.monotonic()
 
 
 class Server(Database):
@@ -123,6 +105,10 @@ class Server(Database):
             "it did not answer in time" if type(error) is TimeoutError else super().explain(error)
         )
 
+    async def _read_clock(self, session: Session) -> None:
+        asked_at = time.monotonic()
+        self._clock.set(int((await session.fetch("SELECT {now}"))[0][0]), asked_at)
+
     async def heartbeat(self, worker_id: str) -> bool:
         # One statement, so that a worker cannot freeze with its own row locked.
         renew = "UPDATE perdure_workers SET seen_at = {now} WHERE id = ?"
@@ -179,7 +165,7 @@ class Server(Database):
                     continue
                 if now - min(session.used_at, self._clock.read_at) >= _CHECK_AFTER_SECONDS:
                     async with asyncio.timeout(_PING_SECONDS):
-                        await self._clock.read(session)
+                        await self._read_clock(session)
                 usable = True
                 return session
             except Exception:
@@ -193,7 +179,7 @@ class Server(Database):
         async with asyncio.timeout(self.connect_timeout):
             session = await self.connect()
             try:
-                await self._clock.read(session)
+                await self._read_clock(session)
             except BaseException:
                 session.terminate()
                 raise

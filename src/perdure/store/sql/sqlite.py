@@ -345,9 +345,14 @@ class Sqlite(Database):
                 os.remove(self._worker_file(worker_id))
 
     async def heartbeat(self, worker_id: str) -> bool:
-        return self._in_memory or touch(self._worker_file(worker_id))
+        if worker_id in self._worker_locks:
+            return touch(self._worker_file(worker_id))
+        renew = "UPDATE perdure_workers SET seen_at = ? WHERE id = ?"
+        return await self.write(lambda session: session.execute(renew, self.now(), worker_id)) == 1
 
     def last_seen(self, worker: WorkerRow) -> int | None:
+        if worker.remote:  # it outlives the server that it works through
+            return worker.seen_at
         if self._in_memory:
             return self.now() if worker.id in self.workers else None
         return held_since_touched(self._worker_file(worker.id))

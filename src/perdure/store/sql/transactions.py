@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Self
 
 from perdure.model.errors import PerdureError, StoreError, StoreUnavailable
+from perdure.model.extras import needs_extra
 from perdure.model.records import DONE, News, Verdict, Write
 from perdure.store.sql.dialect import Database, Session, T, Work
 from perdure.store.sql.ledger import Ledger, NeedsLocks
@@ -31,13 +32,8 @@ _DIALECTS = {
 
 def dialect_of(url: DatabaseUrl) -> type[Database]:
     module, name = _DIALECTS[url.dialect]
-    try:
+    with needs_extra(module):
         dialect: type[Database] = getattr(import_module(f"perdure.store.sql.{module}"), name)
-    except ModuleNotFoundError as error:
-        raise StoreError(
-            f"{url.dialect} needs the package {error.name}; install Perdure with the extra "
-            f'"{module}", as in pip install "perdure[{module}]"'
-        ) from None
     return dialect
 
 
@@ -48,6 +44,7 @@ class Transactions:
         self._lanes = Lanes()
         # The rows of the runs that this process holds, as it last wrote them.
         self._remembered: dict[str, RunRow] = {}
+        self.tell_own_stop: Callable[[], None] = lambda: None
         self._tell: Callable[[News], None] = lambda _: None
 
     @classmethod
@@ -133,6 +130,7 @@ class Transactions:
         if ledger.has_work:
             self._announce_work()
         if ledger.has_stops:
+            self.tell_own_stop()
             self.database.notify("stop")
 
     def _announce_work(self) -> None:

@@ -128,7 +128,9 @@ class Transitions:
             run.base, run.size = run.seq, 0
             ledger.append(run, effects.restart)
             ledger.changed[run.id] = run
-        await self._tell_parent(run, effects.reports)
+        await self._tell_parent(
+            run, effects.reports if effects.parent_step == run.parent_step else []
+        )
         return Verdict(DONE, run.seq)
 
     def _publish(self, run: RunRow, effects: Effects) -> None:

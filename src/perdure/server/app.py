@@ -1,0 +1,66 @@
+"""The server as an ASGI application."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING, Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+
+from perdure.client.client import Client
+from perdure.model.extras import needs_extra
+from perdure.server import docs, remote, rest, rest_admin, tasks
+from perdure.server.access import Doorkeeper
+from perdure.server.routing import KeepSlashes, components, handle_errors
+from perdure.store.url import default_database
+
+if TYPE_CHECKING:
+    from perdure.worker.worker import Worker
+
+ROUTES = [rest.routes, rest_admin.routes, tasks.routes, remote.routes, docs.routes]
+
+
+def create_app(
+    database_url: str | None = None,
+    *,
+    worker: "Worker | None" = None,
+    kafka: str | None = None,
+    trust_local: bool = False,
+) -> FastAPI:
+    """Run it, or mount it in another application. A `worker` runs for as long as it does.
+
+    Every route but /health needs a key. With `trust_local`, a user of this machine needs none until
+    an admin key exists: choose that only where it listens on loopback alone.
+    """
+    client = Client(database_url or default_database())
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(client)
+            if (bridge := app.state.bridge) is not None:
+                await bridge.start(await client._open(), app.state.doorkeeper)
+                stack.push_async_callback(bridge.close)
+            if worker is not None:
+                await stack.enter_async_context(worker)
+            yield
+
+    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app.state.client, app.state.doorkeeper = client, Doorkeeper(trust_local)
+    app.state.newsroom = app.state.bridge = None
+    if kafka:
+        with needs_extra("kafka"):
+            from perdure.server.bridge import Bridge
+
+        app.state.bridge = Bridge(kafka)
+    for routes in ROUTES:
+        app.include_router(routes.router)
+    app.add_middleware(KeepSlashes)
+    handle_errors(app)
+
+    def openapi() -> dict[str, Any]:
+        schema = get_openapi(title="Perdure", version="1", routes=app.routes)
+        return schema | {"components": components(ROUTES)}
+
+    app.openapi = openapi  # type: ignore[method-assign]
+    return app

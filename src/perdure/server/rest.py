@@ -1,0 +1,278 @@
+"""The REST API for runs and what they can be started from. Each route is one call of the client."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated, Any
+
+from fastapi import Header, Query, Response
+from fastapi.responses import StreamingResponse
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from perdure.model import codec
+from perdure.model.errors import (
+    InvalidInput,
+    PerdureError,
+    RunConflict,
+    UnknownWorkflow,
+    did_you_mean,
+)
+from perdure.model.exceptions import error_message
+from perdure.model.records import DefinitionInfo
+from perdure.model.status import Status
+from perdure.model.views import Approval, Event, RunInfo, RunStatus, StreamItem
+from perdure.server.access import Need
+from perdure.server.routing import Call, Routes
+
+routes = Routes("runs")
+_KEEP_ALIVE_SECONDS = 15
+Limit = Annotated[int, Query(ge=1, le=10_000)]
+Patience = Annotated[float, Query(gt=0, le=300)]
+
+
+class StartRequest(Struct, forbid_unknown_fields=True):
+    input_data: dict[str, Any] | None = None
+    run_id: str | None = None
+    metadata: dict[str, Any] | None = None
+    queue: str | None = None
+    priority: int = 0
+    key: str | None = None
+    delay: float = 0
+    version: str | None = None
+
+
+class Accepted(Struct):
+    run_id: str
+    status: Status
+
+
+class ResumeRequest(Struct, forbid_unknown_fields=True):
+    from_step: int | str | None = None
+
+
+class ForkRequest(ResumeRequest):
+    input_data: dict[str, Any] | None = None
+    new_run_id: str | None = None
+
+
+class DecisionRequest(Struct, forbid_unknown_fields=True):
+    approved: bool
+    name: str | None = None
+    step_id: int | None = None
+    by: str | None = None
+    comment: str | None = None
+    data: Any = None
+
+
+class Answer(Struct):
+    result: Any
+
+
+class Logs(Struct):
+    content: str
+
+
+async def _latest(call: Call, kind: str) -> list[DefinitionInfo]:
+    return list(
+        {d.name: d for d in await call.client.list_definitions() if d.kind == kind}.values()
+    )
+
+
+async def accepted(call: Call, run_id: str) -> Accepted:
+    return Accepted(run_id, (await call.client._record(run_id)).status)
+
+
+@routes.add("GET /workflows", Need.READ)
+async def list_workflows(call: Call) -> list[DefinitionInfo]:
+    """Every registered version of every workflow, with the schema of its input."""
+    return [info for info in await call.client.list_definitions() if info.kind == "workflow"]
+
+
+@routes.add("GET /activities", Need.READ)
+async def list_activities(call: Call) -> list[DefinitionInfo]:
+    return await _latest(call, "activity")
+
+
+@routes.add("GET /pipelines", Need.READ)
+async def list_pipelines(call: Call) -> list[DefinitionInfo]:
+    return [info for info in await _latest(call, "workflow") if info.source == "pipeline"]
+
+
+@routes.add("POST /workflows/{name}/run", Need.ACT, 202)
+async def start_workflow(call: Call, name: str, body: StartRequest) -> Accepted:
+    """Answers once the start is on disk. A known `run_id` joins that run."""
+    options = {field: getattr(body, field) for field in body.__struct_fields__}
+    run_id = await call.client.start_workflow(name, **options)
+    return Accepted(run_id, Status.PENDING) if body.run_id is None else await accepted(call, run_id)
+
+
+@routes.add("POST /pipelines/{name}/run", Need.ACT, 202)
+async def start_pipeline(call: Call, name: str, body: StartRequest) -> Accepted:
+    """No body is needed."""
+    if name not in (known := [info.name for info in await list_pipelines(call)]):
+        raise UnknownWorkflow(
+            f"no pipeline is named {name!r:.200}.{did_you_mean(name[:200], known)}"
+        )
+    return await start_workflow(call, name, body)
+
+
+@routes.add("GET /runs", Need.READ)
+async def list_runs(
+    call: Call,
+    status: str | None = None,
+    name: str | None = None,
+    schedule_id: str | None = None,
+    parent_run_id: str | None = None,
+    where: Annotated[
+        list[str] | None, Query(description="KEY=VALUE, of a searchable value")
+    ] = None,
+    limit: Limit = 100,
+    before: Annotated[str | None, Query(description="The last run id of the page before")] = None,
+) -> list[RunInfo]:
+    """Newest first."""
+    if any("=" not in term for term in where or ()):
+        raise InvalidInput("where must have the form KEY=VALUE")
+    search = dict(term.split("=", 1) for term in where or ())
+    return await call.client.list_workflows(
+        status,
+        name,
+        schedule_id=schedule_id,
+        parent_run_id=parent_run_id,
+        search=search,
+        limit=limit,
+        before=before,
+    )
+
+
+@routes.add("GET /runs/{run_id}", Need.READ)
+async def get_run(call: Call, run_id: str) -> RunStatus:
+    return await call.client.get_workflow_status(run_id)
+
+
+@routes.add("GET /runs/{run_id}/events", Need.READ)
+async def get_events(call: Call, run_id: str) -> list[Event]:
+    """The audit trail, oldest first."""
+    return await call.client.get_workflow_events(run_id)
+
+
+@routes.add("GET /runs/{run_id}/result", Need.ACT)
+async def get_result(call: Call, run_id: str, timeout: Patience = 30) -> Answer:
+    """Waits for the run: 408 if it has not stopped in time, 409 if it stopped without a result."""
+    return Answer(await call.client.get_workflow_result(run_id, timeout))
+
+
+@routes.add("GET /runs/{run_id}/steps/{step}/logs", Need.READ)
+async def get_step_logs(call: Call, run_id: str, step: str, attempt: int | None = None) -> Logs:
+    return Logs(await call.client.get_step_logs(run_id, step, attempt))
+
+
+@routes.add("POST /runs/{run_id}/cancel", Need.ACT, 202)
+async def cancel_run(call: Call, run_id: str) -> Accepted:
+    if not await call.client.cancel_workflow(run_id):
+        raise RunConflict(
+            f"run {run_id} has already ended as {(await accepted(call, run_id)).status}"
+        )
+    return await accepted(call, run_id)
+
+
+@routes.add("POST /runs/{run_id}/resume", Need.ACT, 202)
+async def resume_run(call: Call, run_id: str, body: ResumeRequest) -> Accepted:
+    await call.client.resume_workflow(run_id, body.from_step)
+    return await accepted(call, run_id)
+
+
+@routes.add("POST /runs/{run_id}/fork", Need.ACT, 202)
+async def fork_run(call: Call, run_id: str, body: ForkRequest) -> Accepted:
+    fork = call.client.fork_workflow(
+        run_id, body.from_step, body.input_data, new_run_id=body.new_run_id
+    )
+    return await accepted(call, await fork)
+
+
+@routes.add("POST /runs/{run_id}/signals/{name}", Need.ACT, 202)
+async def signal_run(
+    call: Call, run_id: str, name: str, body: Any, dedup_id: str | None = None
+) -> Accepted:
+    """The body is the signal's value."""
+    await call.client.signal_workflow(run_id, name, body, dedup_id=dedup_id)
+    return await accepted(call, run_id)
+
+
+@routes.add("POST /runs/{run_id}/queries/{name}", Need.ACT)
+async def query_run(
+    call: Call, run_id: str, name: str, body: Any, timeout: Patience = 30
+) -> Answer:
+    return await _answer(
+        call, run_id, call.client.query_workflow(run_id, name, body, timeout=timeout)
+    )
+
+
+@routes.add("POST /runs/{run_id}/updates/{name}", Need.ACT)
+async def update_run(
+    call: Call,
+    run_id: str,
+    name: str,
+    body: Any,
+    dedup_id: str | None = None,
+    timeout: Patience = 30,
+) -> Answer:
+    asking = call.client.update_workflow(run_id, name, body, dedup_id=dedup_id, timeout=timeout)
+    return await _answer(call, run_id, asking)
+
+
+async def _answer(call: Call, run_id: str, asking: Any) -> Answer:
+    try:
+        return Answer(await asking)
+    except (PerdureError, TimeoutError):
+        raise
+    except Exception as error:  # the handler's own
+        said = (await call.client._masking(run_id)).scrub(error_message(error))
+        raise RunConflict(f"{type(error).__name__}: {said}") from None
+
+
+@routes.add("GET /approvals", Need.READ)
+async def list_approvals(
+    call: Call, run_id: str | None = None, assignee: str | None = None, limit: Limit = 1000
+) -> list[Approval]:
+    return await call.client.list_approvals(run_id=run_id, assignee=assignee, limit=limit)
+
+
+@routes.add("POST /runs/{run_id}/approve", Need.ACT, 202)
+async def decide_approval(call: Call, run_id: str, body: DecisionRequest) -> Accepted:
+    """`by` defaults to the name of the key."""
+    body.by = body.by or call.key.name
+    await call.client.approve_workflow(run_id, **asdict(body))
+    return await accepted(call, run_id)
+
+
+@routes.add("GET /runs/{run_id}/stream", Need.READ, response_class=StreamingResponse)
+async def stream_run(
+    call: Call,
+    run_id: str,
+    after: Annotated[int | None, Query(ge=0, lt=2**53)] = None,
+    last_event_id: Annotated[int | None, Header(ge=0, lt=2**53)] = None,
+) -> Response:
+    """Server-sent events: one message per item, `abandoned` when a step starts over, then `end`."""
+    await call.client._record(run_id)
+    items = call.client.stream_workflow(run_id, last_event_id or after)
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    return StreamingResponse(
+        _events(call, run_id, items), media_type="text/event-stream", headers=headers
+    )
+
+
+async def _events(
+    call: Call, run_id: str, items: AsyncIterator[StreamItem]
+) -> AsyncIterator[bytes]:
+    while True:
+        coming = asyncio.ensure_future(anext(items, None))
+        try:
+            while not (await asyncio.wait([coming], timeout=_KEEP_ALIVE_SECONDS))[0]:
+                yield b":\n\n"
+        finally:
+            coming.cancel()
+        if (item := coming.result()) is None:
+            break
+        kind = b"event: abandoned\n" if item.abandoned else b""
+        yield b"id: %d\n%sdata: %s\n\n" % (item.cursor, kind, codec.dump_plain(item))
+    yield b"event: end\ndata: %s\n\n" % codec.dump_plain(await accepted(call, run_id))

@@ -1,0 +1,219 @@
+"""Routes that each have a rule, bounded bodies, exact JSON and one shape of error."""
+
+import inspect
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+import msgspec
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.convertors import Convertor, register_url_convertor
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from perdure.client.client import Client
+from perdure.model import codec, errors
+from perdure.model.keys import KeyRecord
+from perdure.model.limits import MAX_PAYLOAD_BYTES
+from perdure.server.access import LOCAL_USER, Doorkeeper, Need, bearer, require
+from perdure.store.link import Link
+from perdure.store.remote.protocol import Refusal
+
+log = logging.getLogger("perdure")
+
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+MAX_BODY_BYTES = MAX_PAYLOAD_BYTES + 1024 * 1024
+_SCHEMAS = "#/components/schemas/{name}"
+
+
+class TooLarge(errors.InvalidInput):
+    pass
+
+
+_STATUSES: list[tuple[Any, int]] = [
+    (TooLarge, 413),
+    ((errors.UnknownWorkflow, LookupError), 404),
+    (errors.InvalidInput, 422),
+    ((errors.RunConflict, errors.WorkflowError), 409),
+    (errors.StoreUnavailable, 503),
+    (errors.StoreError, 500),
+]
+
+
+@dataclass
+class Call:
+    """One request, and who makes it."""
+
+    request: Request
+    key: KeyRecord
+    client: Client
+    link: Link
+
+    async def read(self, most: int = MAX_BODY_BYTES) -> bytes:
+        refusal = TooLarge(f"the body is larger than the limit of {most >> 20} MiB")
+        declared = self.request.headers.get("content-length", "0")
+        if not declared.isdecimal() or len(declared) > 12 or int(declared) > most:
+            raise refusal
+        pieces, size = [], 0
+        async for piece in self.request.stream():
+            if (size := size + len(piece)) > most:
+                raise refusal
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    async def json(self, shape: Any) -> Any:
+        """No body is the same as an empty object, or as null where any value would do."""
+        data = (await self.read()).removeprefix(b"\xef\xbb\xbf").strip()
+        value = codec.parse_json(data, "the body") if data else None
+        try:
+            return value if shape is Any else msgspec.convert({} if value is None else value, shape)
+        except msgspec.ValidationError as error:
+            raise errors.InvalidInput(f"the body: {error}".replace("`$.", "`")) from None
+
+
+async def admit(request: Request, need: Need, secret: str | None) -> Call:
+    client: Client = request.app.state.client
+    doorkeeper: Doorkeeper = request.app.state.doorkeeper
+    link, key = await client._open(), LOCAL_USER
+    if need is not Need.NOTHING:
+        key = await doorkeeper.identify(link.store, request, secret)
+        require(key, need)
+    return Call(request, key, client, link)
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(codec.dump_plain(value), status, media_type="application/json")
+
+
+class Routes:
+    """The only way to add a route, so that none is without a rule."""
+
+    def __init__(self, tag: str) -> None:
+        self.router = APIRouter(tags=[tag])
+        self.types: list[Any] = [Refusal]
+
+    def add(
+        self, route: str, need: Need, status: int = 200, *, or_empty: bool = False, **extra: Any
+    ) -> Callable[[F], F]:
+        """The function takes a `Call`, then path and query parameters, and maybe a typed `body`."""
+        method, path = route.split()
+
+        def register(function: F) -> F:
+            signature = inspect.signature(function)
+            _, *parameters = signature.parameters.values()
+            body, returns = signature.parameters.get("body"), signature.return_annotation
+
+            async def endpoint(request: Request, **values: Any) -> Response:
+                call = await admit(request, need, bearer(request))
+                if body is not None:
+                    values["body"] = await call.json(body.annotation)
+                result = await function(call, **values)
+                if isinstance(result, Response):
+                    return result
+                return (
+                    Response(status_code=204) if returns is None else json_response(result, status)
+                )
+
+            own = inspect.Parameter(
+                "request", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Request
+            )
+            shown = inspect.Signature([own, *(p for p in parameters if p is not body)])
+            vars(endpoint).update(__signature__=shown, need=need)
+            code = 204 if returns is None else status
+            responses: dict[Any, Any] = {"4XX": self._content(Refusal) | {"description": "Refused"}}
+            if returns not in (None, Response):
+                responses[code] = self._content(returns)
+            if or_empty:
+                responses[204] = {"description": "Nothing came in time"}
+            described: dict[str, Any] = {"security": [] if need is Need.NOTHING else [{"key": []}]}
+            if body is not None:
+                described["requestBody"] = self._content(body.annotation)
+            roles = f"Roles: {', '.join(sorted(need.value))}." if need.value else ""
+            self.router.add_api_route(
+                path.replace("}", ":segment}"),
+                endpoint,
+                methods=[method],
+                name=function.__name__,
+                operation_id=function.__name__,
+                description=f"{inspect.getdoc(function) or ''}\n\n{roles}".strip(),
+                status_code=code,
+                responses=responses,
+                openapi_extra=described,
+                **extra,
+            )
+            return function
+
+        return register
+
+    def _content(self, shape: Any) -> dict[str, Any]:
+        self.types.append(shape)
+        (schema,), _ = msgspec.json.schema_components([shape], ref_template=_SCHEMAS)
+        return {"content": {"application/json": {"schema": schema}}}
+
+
+def components(all_routes: list[Routes]) -> dict[str, Any]:
+    types = [shape for routes in all_routes for shape in routes.types]
+    _, schemas = msgspec.json.schema_components(types, ref_template=_SCHEMAS)
+    return {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}}
+
+
+class _Segment(Convertor[str]):
+    regex = "[^/]+"
+
+    def convert(self, value: str) -> str:
+        return unquote(value)
+
+    def to_string(self, value: str) -> str:
+        return value.replace("%", "%25").replace("/", "%2F")
+
+
+register_url_convertor("segment", _Segment())
+
+
+class KeepSlashes:
+    """An id may hold a slash. Servers decode %2F before routing, so this routes on the raw path."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if b"%" in (raw := scope.get("raw_path") or b""):
+            segments = (_Segment().to_string(unquote(s)) for s in raw.decode("latin-1").split("/"))
+            scope = {**scope, "path": "/".join(segments)}
+        await self._app(scope, receive, send)
+
+
+def refusal_for(error: Exception) -> tuple[int, Refusal]:
+    if isinstance(error, errors.AccessDenied):
+        return 401 if error.is_final else 403, Refusal("AccessDenied", str(error))
+    if isinstance(error, RequestValidationError):
+        problems = [f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors()]
+        return 422, Refusal("InvalidInput", "; ".join(problems))
+    if isinstance(error, HTTPException):
+        return error.status_code, Refusal("HTTPError", error.detail)
+    if isinstance(error, TimeoutError):
+        return 408, Refusal("TimeoutError", str(error))
+    if not isinstance(error, errors.PerdureError):
+        return 500, Refusal("InternalError", "the server failed; its log has the cause")
+    status = next((code for kind, code in _STATUSES if isinstance(error, kind)), 409)
+    name = next(cls.__name__ for cls in type(error).__mro__ if hasattr(errors, cls.__name__))
+    if status >= 500:  # its text names the database
+        log.error("a request failed: %s", error)
+        return status, Refusal(name, "the server cannot use its database; its log has the cause")
+    return status, Refusal(name, str(error))
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def refuse(_: Request, error: Exception) -> Response:
+        status, refusal = refusal_for(error)
+        response = json_response(refusal, status)
+        response.headers.update(getattr(error, "headers", None) or {})
+        if status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+
+    for kind in errors.PerdureError, RequestValidationError, HTTPException, TimeoutError, Exception:
+        app.add_exception_handler(kind, refuse)
