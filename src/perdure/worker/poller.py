@@ -23,6 +23,7 @@ from perdure.model.records import (
 from perdure.model.times import SECOND
 from perdure.worker.heartbeat import Heartbeat
 from perdure.worker.host import Host
+from perdure.worker.settings import POLL_SECONDS
 
 log = logging.getLogger("perdure")
 
@@ -228,6 +229,8 @@ class Poller:
         if now >= self._peer_check_at:
             self._peer_check_at = now + _PEER_CHECK_SECONDS
             await self._reap(now)
+            if not self._peers and not host.runs and host.settings.poll_interval <= POLL_SECONDS:
+                self._peer_check_at += POLL_SECONDS  # alone and idle, it can look one poll later
         if now >= self._audit_at:
             self._audit_at = now + _AUDIT_SECONDS
             # A claim whose answer never arrived leaves runs in this worker's name.
