@@ -41,6 +41,8 @@ def test_a_schedule_is_made_paused_triggered_backfilled_and_deleted(cli):
     assert (shown["paused"], shown["input_data"]) == (False, {"a": 2})
     assert [tick["run_id"] for tick in shown["history"] if tick["run_id"]] == [run_id]
     assert run_id in cli("schedules", "show", "sums").stdout
+    cli("start", "total", "--input", '{"a": 1}', "--key", "acme", "--import-workflows", "flows.py")
+    assert [run["run_id"] for run in cli.json("list", "--schedule", "sums", "--json")] == [run_id]
     cli("schedules", "delete", "sums")
     assert "no schedule has the id 'sums'" in cli.refusal("schedules", "show", "sums", code=1)
 

@@ -47,6 +47,7 @@ def _search_terms(_: click.Context, __: click.Parameter, terms: Sequence[str]) -
     help="Only runs with this searchable value. Repeatable.",
 )
 @click.option("--parent", metavar="RUN", help="Only the children of this run.")
+@click.option("--schedule", metavar="ID", help="Only the runs of this schedule.")
 @click.option("--limit", type=int, default=100, show_default=True, help="The most runs to list.")
 @click.option("--before", metavar="RUN", help="The last run of the previous page.")
 @json_option
@@ -55,6 +56,7 @@ def list_runs(
     status: str | None,
     search: dict[str, str],
     parent: str | None,
+    schedule: str | None,
     limit: int,
     before: str | None,
     as_json: bool,
@@ -62,7 +64,13 @@ def list_runs(
     """List runs, newest first, of all workflows or of NAME."""
     runs = with_client(
         lambda c: c.list_workflows(
-            status, name, search=search, parent_run_id=parent, limit=limit, before=before
+            status,
+            name,
+            search=search,
+            parent_run_id=parent,
+            schedule_id=schedule,
+            limit=limit,
+            before=before,
         )
     )
     show_list(runs, as_json, _run_columns, "No runs.")

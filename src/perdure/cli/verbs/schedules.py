@@ -39,6 +39,7 @@ from perdure.cli.output import (
 )
 from perdure.cli.session import with_client
 from perdure.cli.verbs.history import show_list
+from perdure.cli.verbs.start import IF_UNKNOWN
 from perdure.model import codec
 from perdure.model.limits import MAX_PAGE
 from perdure.model.times import (
@@ -92,8 +93,7 @@ def schedule(name: str, imports: tuple[str, ...], **options: Any) -> None:
     try:
         show(printable(with_client(lambda c: c.schedule_workflow(name, **given), create=create)))
     except UnknownWorkflow as error:
-        way = "Start a worker that has it, or pass --import-workflows or --allow-unknown."
-        raise InvalidInput(f"{error} {way}") from None
+        raise InvalidInput(f"{error} {IF_UNKNOWN}") from None
 
 
 @verb("show")

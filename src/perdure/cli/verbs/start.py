@@ -20,6 +20,8 @@ from perdure.cli.output import note, printable, show, show_json
 from perdure.cli.session import command, with_client
 from perdure.model import codec
 
+IF_UNKNOWN = "Start a worker that has it, or pass --import-workflows or --allow-unknown."
+
 
 @verb()
 @click.argument("name")
@@ -31,6 +33,7 @@ from perdure.model import codec
 @metadata_option
 @click.option("--queue", metavar="NAME", help="Instead of the workflow's own queue.")
 @click.option("--priority", type=int, default=0, help="From -1000 to 1000; higher goes first.")
+@click.option("--key", metavar="KEY", help="Such as a tenant: keys take turns, and can be limited.")
 @click.option("--version", metavar="VERSION", help="Instead of the latest version.")
 @import_option
 def start(
@@ -56,8 +59,7 @@ async def start_run(client: Client, workflow: object, input_data: object, **opti
     try:
         return await client.start_workflow(workflow, input_data, **options)
     except UnknownWorkflow as error:
-        way = "Start a worker that has it, or pass --import-workflows or --allow-unknown."
-        raise InvalidInput(f"{error} {way}") from None
+        raise InvalidInput(f"{error} {IF_UNKNOWN}") from None
     except RunConflict as error:
         raise InvalidInput(f"{error}; use another --run-id") from None
 
