@@ -7,16 +7,18 @@ from typing import NoReturn
 import click
 
 from perdure import InvalidInput, PerdureError
-from perdure.cli.options import database_option
+from perdure.cli.options import location_options
 from perdure.cli.output import note, printable
 from perdure.cli.verbs import (
     control,
     history,
     inspect,
+    keys,
     messages,
     people,
     run,
     schedules,
+    server,
     start,
     worker,
 )
@@ -44,11 +46,13 @@ VERBS = [
     schedules.schedule,
     schedules.schedules,
     schedules.limits,
+    server.server,
+    keys.keys,
 ]
 
 
 @click.group(commands=VERBS, context_settings={"help_option_names": ["-h", "--help"]})
-@database_option
+@location_options
 @click.version_option(package_name="perdure", message="perdure %(version)s")
 def perdure() -> None:
     """Durable workflows for Python."""

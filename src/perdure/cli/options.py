@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -17,17 +17,37 @@ from perdure.model.limits import MAX_PAYLOAD_BYTES
 from perdure.model.packing import too_large
 from perdure.model.times import parse_duration
 
-_DATABASE = "perdure.database"
+C = TypeVar("C", bound=Callable[..., Any] | click.Command)
+
+_LOCATION = "perdure.location"
 
 
-def _remember_database(context: click.Context, _: click.Parameter, url: str | None) -> None:
-    if url is not None:
-        context.meta[_DATABASE] = url
+def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
+    if value is not None:
+        context.meta.setdefault(_LOCATION, {})[option.name] = value
+        if option.name != "database_url":
+            os.environ[f"PERDURE_{option.name}".upper()] = value
+
+
+def location() -> dict[str, Any]:
+    """What `--db`, `--server` and `--api-key` say, before or after the verb."""
+    given = click.get_current_context().meta.get(_LOCATION, {})
+    return {name: given.get(name) for name in ("database_url", "server_url", "api_key")}
 
 
 def database_url() -> str | None:
-    """What `--db` says, before or after the verb."""
-    return click.get_current_context().meta.get(_DATABASE)
+    url: str | None = location()["database_url"]
+    return url
+
+
+def location_options(command: C) -> C:
+    option = partial(click.option, expose_value=False, callback=_remember)
+    database = "The database. Default: $PERDURE_DATABASE_URL, then sqlite:///perdure.db."
+    server = "A server to use instead of a database. Default: $PERDURE_SERVER_URL."
+    key = "The key for that server. Default: $PERDURE_API_KEY."
+    option("--db", "database_url", metavar="URL", help=database)(command)
+    option("--server", "server_url", metavar="URL", help=server)(command)
+    return option("--api-key", metavar="KEY", help=key)(command)
 
 
 def _parse(what: str, text: str) -> tuple[str, Any]:
@@ -75,13 +95,6 @@ json_value_option = partial(click.option, metavar="JSON", callback=_json_value)
 value_argument = click.argument("value", metavar="[JSON]", required=False, callback=_json_value)
 run_argument = click.argument("run_id", metavar="RUN")
 duration_option = partial(click.option, metavar="DURATION", callback=_seconds)
-database_option = click.option(
-    "--db",
-    metavar="URL",
-    expose_value=False,
-    callback=_remember_database,
-    help="The database. Default: $PERDURE_DATABASE_URL, then sqlite:///perdure.db.",
-)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 input_option = json_object_option(
     "--input", "input_data", help="A JSON object, @FILE, or - for stdin."
@@ -101,6 +114,6 @@ import_option = click.option(
 def verb(
     name: str | None = None, **settings: Any
 ) -> Callable[[Callable[..., None]], click.Command]:
-    return lambda function: database_option(
+    return lambda function: location_options(
         click.command(name, context_settings=settings)(function)
     )

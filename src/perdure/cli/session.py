@@ -1,4 +1,4 @@
-"""Runs a verb's async work against the chosen database."""
+"""Runs a verb's async work against the chosen database or server."""
 
 import asyncio
 import os
@@ -11,9 +11,9 @@ import click
 
 from perdure import Client, PerdureError
 from perdure.cli.logs import configure_logging
-from perdure.cli.options import database_url
+from perdure.cli.options import location
 from perdure.cli.output import note, printable
-from perdure.store.url import MEMORY, parse_url
+from perdure.store.url import MEMORY, DatabaseUrl, ServerUrl, locate, parse_url
 
 T = TypeVar("T")
 
@@ -23,15 +23,15 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def with_client(work: Callable[[Client], Awaitable[T]], *, create: bool = False) -> T:
     """SIGINT and SIGTERM cancel the work. A missing SQLite file reads as empty unless `create`."""
     configure_logging()
-    url = database_url()
-    missing = None if create else _missing_file(url)
+    where = location()
+    missing = None if create else _missing_file(locate(**where))
     absence = f"(There is no database at {missing} yet.)"
     if missing:
-        url = f"sqlite:///{MEMORY}"
+        where = {"database_url": f"sqlite:///{MEMORY}"}
 
     async def session() -> T:
         _cancel_on_signals()
-        async with Client(url) as client:
+        async with Client(**where) as client:
             return await work(client)
 
     previous = {number: signal.getsignal(number) for number in _SIGNALS}
@@ -51,12 +51,12 @@ def with_client(work: Callable[[Client], Awaitable[T]], *, create: bool = False)
     return result
 
 
-def _missing_file(url: str | None) -> str | None:
-    parsed = parse_url(url)
-    path = parsed.database
+def _missing_file(url: DatabaseUrl | ServerUrl) -> str | None:
+    if isinstance(url, ServerUrl) or url.dialect != "sqlite":
+        return None
     # Where the folder is missing too, opening it gives the better error.
-    could_be_made = parsed.dialect == "sqlite" and os.path.isdir(os.path.dirname(path))
-    return path if could_be_made and not os.path.exists(path) else None
+    could_be_made = os.path.isdir(os.path.dirname(url.database))
+    return url.database if could_be_made and not os.path.exists(url.database) else None
 
 
 def _cancel_on_signals() -> None:
@@ -76,8 +76,12 @@ def _cancel_on_signals() -> None:
 
 
 def command(*words: str) -> str:
-    """A command to suggest, on the same database. A server's URL may hold a password."""
-    url = database_url()
+    """A command to suggest, on the same database or server, without a password or a key."""
+    url, server, key = location().values()
+    if key is not None:
+        words = "--api-key", "KEY", *words
+    if server is not None:
+        words = "--server", server, *words
     if url is not None:
         words = "--db", url if parse_url(url).dialect == "sqlite" else "URL", *words
     return f"`{shlex.join(['perdure', *words])}`"

@@ -42,6 +42,7 @@ def create_app(
                 await bridge.start(await client._open(), app.state.doorkeeper)
                 stack.push_async_callback(bridge.close)
             if worker is not None:
+                stack.push_async_callback(worker.stop)  # waits out a drain that was cut short
                 await stack.enter_async_context(worker)
             yield
 

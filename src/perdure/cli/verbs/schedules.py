@@ -20,11 +20,11 @@ from perdure import (
 from perdure.cli.importing import import_source
 from perdure.cli.logs import configure_logging
 from perdure.cli.options import (
-    database_option,
     duration_option,
     import_option,
     input_option,
     json_option,
+    location_options,
     metadata_option,
     verb,
 )
@@ -249,7 +249,7 @@ def preview(cron: str, timezone: str, after: str | None, count: int, as_json: bo
     commands=[show_schedule, pause, resume, trigger, delete, backfill, preview],
     invoke_without_command=True,
 )
-@database_option
+@location_options
 @json_option
 def schedules(as_json: bool) -> None:
     """List schedules, or act on one."""
