@@ -57,7 +57,7 @@ class Signature:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name, without those that equal their defaults."""
-        bound = dict(zip(self._positional, args, strict=False))
+        bound = dict(zip(self._positional, args))  # noqa: B905  (a keyword doubles its cost)
         if len(args) == self._plain_count and not kwargs:
             return bound
         bound.update(kwargs)

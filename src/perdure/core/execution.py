@@ -241,7 +241,7 @@ class Execution:
             self._complete(trigger)
         elif type(trigger) is Started:
             work = self._body(self) if trigger.timeout is None else self._limited(trigger.timeout)
-            self.main = self.loop.create_task(work, context=Context())
+            self.main = self.loop.create_task(work, context=Context(), name=self.name)
         else:
             self._interrupt(trigger)
         self._drain()
@@ -415,8 +415,11 @@ class Execution:
             self._winding_down = True
             if error is not None:
                 self._blamer().stopped(self.turn)
-            for task in loop.live_tasks():
-                task.cancel()
+            if len(loop.tasks) == 1 and loop.tasks[0] is main:
+                loop.tasks = []
+            else:
+                for task in loop.live_tasks():
+                    task.cancel()
         while loop.ready or (loop.generators and not loop.live_tasks() and loop.close_generators()):
             self._drain()
         if loop.tasks and loop.live_tasks():

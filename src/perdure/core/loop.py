@@ -113,10 +113,11 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
         self.tasks: list[Task] = []
         self.generators: list[AsyncGenerator[Any, Any]] = []
         self._prune_at = 64
+        self._host = running_loop()
 
     def drain(self) -> None:
         """Run until nothing is ready. Call it from a plain callback, not from a host task."""
-        host, hooks = running_loop(), sys.get_asyncgen_hooks()
+        hooks = sys.get_asyncgen_hooks()
         try:
             sys.set_asyncgen_hooks(_hold_generator, None)
             _set_running_loop(self)
@@ -131,7 +132,7 @@ class WorkflowLoop(asyncio.AbstractEventLoop):
                         except Exception as error:
                             self.owner.report({"message": "a callback failed", "exception": error})
         finally:
-            _set_running_loop(host)
+            _set_running_loop(self._host)
             sys.set_asyncgen_hooks(*hooks)
 
     def live_tasks(self) -> list[Task]:

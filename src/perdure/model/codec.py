@@ -9,7 +9,7 @@ import msgspec
 from perdure.model.errors import InvalidInput, UnreadableValue
 from perdure.model.limits import MAX_PAYLOAD_BYTES
 from perdure.model.masking import MASK
-from perdure.model.packing import MAPPINGS, Packer, encode_sorted, encoded, too_large
+from perdure.model.packing import MAPPINGS, ONLY_TEXT, Packer, encode_sorted, encoded, too_large
 from perdure.model.typed import fit
 from perdure.model.unpacking import Unpacker
 
@@ -21,7 +21,14 @@ _decode = msgspec.json.Decoder().decode
 
 
 def dump(value: Any) -> bytes:
-    return encoded(_encode, value if type(value) in SIMPLE else Packer().pack(value))
+    is_plain = type(value) in SIMPLE or (
+        type(value) is dict  # most inputs
+        and len(value) <= 8
+        and "$" not in value
+        and SIMPLE.issuperset(map(type, value.values()))
+        and ONLY_TEXT.issuperset(map(type, value))
+    )
+    return encoded(_encode, value if is_plain else Packer().pack(value))
 
 
 def load(data: bytes | msgspec.Raw, hint: Any = Any, *, strict: bool = True) -> Any:

@@ -26,7 +26,7 @@ MAPPINGS: dict[type, str] = {
     Counter: "counter",
 }
 _AS_THEY_ARE = frozenset({int, bool, type(None)})
-_ONLY_TEXT = frozenset({str})
+ONLY_TEXT = frozenset({str})
 encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -107,7 +107,7 @@ class Packer:
         return items
 
     def _mapping(self, tag: str, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
-        if tag == "map" and "$" not in value and _ONLY_TEXT.issuperset(map(type, value)):
+        if tag == "map" and "$" not in value and ONLY_TEXT.issuperset(map(type, value)):
             self._spend(sum(map(len, value)) + 4 * len(value))
             packed = {key: self.pack(item, depth) for key, item in value.items()}
             self._spend(0)

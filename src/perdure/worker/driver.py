@@ -46,9 +46,10 @@ class Driver:
     # Steps that run here once their calls are committed.
     _to_start: dict[int, Command]
 
+    _family: Family | None
+    _outbox: Outbox | None
+
     # Most runs never change these.
-    _family: Family | None = None
-    _outbox: Outbox | None = None
     _last_old_step = 0
     # What steps had emitted into a turn that was refused.
     _unstored_chunks: Sequence[Chunk] = ()

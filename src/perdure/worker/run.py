@@ -71,8 +71,6 @@ class HotRun(Driver):
 
     # Most runs never change these.
     must_leave = _was_refused = False
-    _claim: Claim | None = None
-    _alarm: asyncio.TimerHandle | None = None
     _retries = 0
     # At-most-once steps that wait to be recorded as begun.
     _beginning: Sequence[asyncio.Future[None]] = ()
@@ -88,7 +86,9 @@ class HotRun(Driver):
         self._mailbox = Mailbox(0)
         self._new: tuple[NewRun, Done] | None = None
         self._execution: Execution | None = None
-        self._definition = None
+        self._definition = self._family = self._outbox = None
+        self._claim: Claim | None = None
+        self._alarm: asyncio.TimerHandle | None = None
         self._turn: Turn | None = None
         self._entries: Sequence[Entry] = ()
         self._to_start = {}

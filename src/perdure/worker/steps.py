@@ -34,9 +34,6 @@ class Holder(Protocol):
 
 
 class Attempt(ActivityContext):
-    stopped = False
-    task: asyncio.Task[Any] | None = None  # while it runs
-
     def __init__(self, execution: Execution, command: Command, holder: Holder) -> None:
         recall = execution.recall
         self.name = command.name
@@ -46,6 +43,8 @@ class Attempt(ActivityContext):
         self.execution = execution
         self.command = command
         self.holder = holder
+        self.stopped = False
+        self.task: asyncio.Task[Any] | None = None  # while it runs
 
     def emit(self, value: Any) -> None:
         data = dump_chunk(value)
@@ -117,7 +116,9 @@ class Steps:
 
     def _launch(self, attempt: Attempt) -> None:
         self._free -= 1
-        self.tasks[attempt] = asyncio.Task(self._run(attempt), loop=self._loop, context=Context())
+        self.tasks[attempt] = asyncio.Task(
+            self._run(attempt), loop=self._loop, name=attempt.name, context=Context()
+        )
 
     def _start_waiting(self) -> None:
         while self._free and not self.paused:
