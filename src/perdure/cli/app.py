@@ -20,6 +20,7 @@ from perdure.cli.verbs import (
     schedules,
     server,
     start,
+    why,
     worker,
 )
 
@@ -31,6 +32,7 @@ VERBS = [
     worker.worker,
     inspect.status,
     inspect.events,
+    why.why,
     history.list_runs,
     history.workflows,
     history.workers,

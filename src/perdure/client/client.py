@@ -14,6 +14,7 @@ from perdure.client.keys import Keys
 from perdure.client.messaging import Messaging
 from perdure.client.scheduling import Scheduling
 from perdure.client.specs import Specs
+from perdure.client.why import Why
 from perdure.model import codec
 from perdure.model.errors import (
     InvalidInput,
@@ -45,7 +46,7 @@ from perdure.store.link import Pace
 R = TypeVar("R")
 
 
-class Client(Keys, Messaging, Scheduling, Specs):
+class Client(Keys, Messaging, Scheduling, Specs, Why):
     """Use it as `async with Client() as client`. With `auto_start_worker`, it also serves runs."""
 
     # Starting

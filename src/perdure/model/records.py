@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 from perdure.model import codec
+from perdure.model.flow import Limits
 from perdure.model.limits import MAX_NAME_LENGTH
 from perdure.model.status import Status
 
@@ -258,6 +259,18 @@ class Admission(Struct):
     full: list[str]
     # Whether asking again at once may give more.
     again: bool = False
+
+
+class FullLimit(Struct):
+    """A limit that has no room for some run."""
+
+    scope: str
+    limits: Limits
+    bound: Literal["concurrency", "per_key", "rate"]
+    # How many runs have a slot, and the first few of them.
+    taken: int = 0
+    holders: list[str] = []
+    open_at: int = 0
 
 
 class Outlook(Struct):

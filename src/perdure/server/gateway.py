@@ -48,7 +48,7 @@ _READS = "get_run list_runs held_up gates read_stream voided skips definitions f
 _WORK = "register heartbeat poll claim admit fire specs_in_use held reload release reap retire"
 # Those that any key may call decide by its role, below.
 RULES = {
-    **dict.fromkeys([*_READS.split(), "schedules"], Need.READ),
+    **dict.fromkeys([*_READS.split(), "schedules", "full_limits"], Need.READ),
     **dict.fromkeys(_WORK.split(), Need.WORK),
     **dict.fromkeys(["pause_schedule", "trigger_schedule", "delete_schedule"], Need.ACT),
     **dict.fromkeys(["backfill", "start_debounced"], Need.ACT),

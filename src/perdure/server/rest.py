@@ -68,6 +68,10 @@ class Answer(Struct):
     result: Any
 
 
+class Explanation(Struct):
+    why: str
+
+
 class Logs(Struct):
     content: str
 
@@ -147,6 +151,12 @@ async def list_runs(
 @routes.add("GET /runs/{run_id}", Need.READ)
 async def get_run(call: Call, run_id: str) -> RunStatus:
     return await call.client.get_workflow_status(run_id)
+
+
+@routes.add("GET /runs/{run_id}/why", Need.READ)
+async def explain_run(call: Call, run_id: str) -> Explanation:
+    """What the run is doing or waiting for, in a sentence."""
+    return Explanation(await call.client.why(run_id))
 
 
 @routes.add("GET /runs/{run_id}/events", Need.READ)

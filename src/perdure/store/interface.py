@@ -10,6 +10,7 @@ from perdure.model.records import (
     Claim,
     DefinitionInfo,
     Firing,
+    FullLimit,
     Gate,
     Lane,
     News,
@@ -116,6 +117,9 @@ class ClientStore(BaseStore, Protocol):
 
     async def held_up(self, run_ids: Sequence[str]) -> list[tuple[str, RunRecord]]:
         """For each run, some that wait for a worker or a repair: itself, or those it waits for."""
+
+    async def full_limits(self, run_id: str) -> list[FullLimit]:
+        """The limits that keep the run from being let in."""
 
     async def start_within(self, connection: Any, start: Turn) -> tuple[Lane, bytes] | None:
         """Store a run in the caller's transaction. If its id is taken, that run's first entry."""

@@ -15,6 +15,7 @@ from perdure.model.records import KEYED, Admission, Lane, Turn, Wanted, lane_id
 from perdure.model.status import PENDING
 from perdure.model.times import SECOND, to_seconds
 from perdure.store.sql.claims import Claims, only_run
+from perdure.store.sql.dialect import Session
 from perdure.store.sql.ledger import Ledger, side_lane
 from perdure.store.sql.schema import BOUNCES, LIMITS, SEEN, TURNS, KeyRow, LimitRow, RunRow
 from perdure.store.sql.transitions import Transitions
@@ -30,6 +31,16 @@ def _slot(lane: Lane) -> int:
     return lane_id(lane) if lane.kind == "workflow" else -lane_id(lane)
 
 
+async def slots_of(session: Session, scope: str) -> list[int]:
+    """What the `slot` of a run that counts against this limit can be."""
+    kind, _, name = scope.partition(" ")
+    where = "queue = ?" if kind == "queue" else f"name = ? AND kind = '{kind}'"
+    lanes = await session.fetch(
+        f"SELECT kind, name, version, queue, priority, flow FROM perdure_lanes WHERE {where}", name
+    )
+    return [_slot(lane) for lane in starmap(Lane, lanes) if scope in lane.scopes]
+
+
 class _Scope:
     """One limit, locked."""
 
@@ -43,13 +54,7 @@ class _Scope:
         self._starts = [s for s in msgspec.json.decode(row.starts) if s[0] + self._per > now]
 
     async def room(self, ledger: Ledger) -> float:
-        kind, _, name = self.row.scope.partition(" ")
-        where = "queue = ?" if kind == "queue" else f"name = ? AND kind = '{kind}'"
-        lanes = await ledger.session.fetch(
-            f"SELECT kind, name, version, queue, priority, flow FROM perdure_lanes WHERE {where}",
-            name,
-        )
-        self.lanes = [_slot(lane) for lane in starmap(Lane, lanes) if self.row.scope in lane.scopes]
+        self.lanes = await slots_of(ledger.session, self.row.scope)
         room, limits = float("inf"), self.limits
         if limits.concurrency:
             sql = "SELECT COUNT(*) FROM perdure_runs {by[slot]} WHERE slot {in}"

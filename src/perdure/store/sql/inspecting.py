@@ -1,0 +1,45 @@
+"""Reads that explain and check runs."""
+
+import msgspec
+
+from perdure.model.flow import Limits
+from perdure.model.records import KEYED, FullLimit
+from perdure.store.sql.admission import slots_of
+from perdure.store.sql.dialect import Session
+from perdure.store.sql.schema import LIMITS, RUNS
+from perdure.store.sql.transactions import Transactions
+
+_MOST_HOLDERS = 5
+
+
+async def _holders(session: Session, slots: list[int], *key: str) -> tuple[int, list[str]]:
+    source = "FROM perdure_runs {by[slot]} WHERE slot {in}" + " AND run_key = ?" * len(key)
+    ((count,),) = await session.fetch(f"SELECT COUNT(*) {source}", slots, *key)
+    oldest = f"SELECT id {source} ORDER BY started_at, id LIMIT ?"
+    return count, [row[0] for row in await session.fetch(oldest, slots, *key, _MOST_HOLDERS)]
+
+
+class Inspecting(Transactions):
+    async def full_limits(self, run_id: str) -> list[FullLimit]:
+        async def read(session: Session) -> list[FullLimit]:
+            runs = await session.select(RUNS, "WHERE id = ? AND slot IS NULL", run_id)
+            if not runs:
+                return []
+            lane, key = (await self._lanes.of(session, runs))[runs[0].lane], runs[0].run_key
+            full = []
+            for row in await session.select(LIMITS, "WHERE scope {in}", list(lane.scopes) or [""]):
+                limits = Limits(**msgspec.json.decode(row.limits))
+                slots = await slots_of(session, row.scope)
+                if limits.concurrency:
+                    taken, holders = await _holders(session, slots)
+                    if taken >= limits.concurrency:
+                        full.append(FullLimit(row.scope, limits, "concurrency", taken, holders))
+                if limits.per_key and lane.flow & KEYED:
+                    taken, holders = await _holders(session, slots, key or "")
+                    if taken >= limits.per_key:
+                        full.append(FullLimit(row.scope, limits, "per_key", taken, holders))
+                if limits.rate and row.open_at > self.now():
+                    full.append(FullLimit(row.scope, limits, "rate", open_at=row.open_at))
+            return full
+
+        return await self._read(read)
