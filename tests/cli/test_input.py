@@ -35,7 +35,7 @@ def test_input_comes_from_stdin(cli):
         (["start", "total", "--delay", "soon"], "--delay: 'soon' is not a duration"),
         (["list", "--status", "done"], "'done' is not a status"),
         (["list", "--nope"], "--nope"),
-        (["worker"], "nothing to serve"),
+        (["worker", "--pipelines", "absent"], "no pipeline file or folder"),
     ],
 )
 def test_bad_input_gets_one_line_and_stores_nothing(cli, arguments, cause):

@@ -19,6 +19,7 @@ from perdure.cli.verbs import (
     run,
     schedules,
     server,
+    specs,
     start,
     why,
     worker,
@@ -45,6 +46,9 @@ VERBS = [
     messages.stream,
     people.approvals,
     people.approve,
+    specs.validate,
+    specs.deploy,
+    specs.logs,
     schedules.schedule,
     schedules.schedules,
     schedules.limits,
@@ -72,6 +76,9 @@ def main() -> NoReturn:
         where = error.ctx.command_path if error.ctx else "perdure"
         _fail(f"{error.format_message()} See `{where} --help`.", BAD_INPUT)
     except InvalidInput as error:
+        if hasattr(error, "problems"):  # of a spec, each on a line that starts with its place
+            note(printable(str(error), lines=True))
+            sys.exit(BAD_INPUT)
         _fail(" ".join(_message(error).splitlines()), BAD_INPUT)
     except (PerdureError, OSError) as error:
         _fail(_message(error), FAILED)

@@ -44,11 +44,19 @@ def import_sources(sources: Iterable[str]) -> None:
             import_source(source)
 
 
+def is_pipeline(target: str) -> bool:
+    """Whether a target means a YAML file, and not Python code."""
+    name = target.lower()
+    return name.endswith((".yaml", ".yml")) or (os.path.isfile(target) and not name.endswith(".py"))
+
+
 def import_target(target: str) -> Definition:
     """The workflow or activity that `file.py:name` or `module:name` means."""
     source, _, name = target.rpartition(":")
     if not source or not name:
-        raise InvalidInput(f"{target!r} names no workflow; write file.py:name or module:name")
+        raise InvalidInput(
+            f"{target!r} names no workflow; write file.py:name, module:name or pipeline.yaml"
+        )
     module = import_source(source)
     if name in vars(module):
         return definition_of(vars(module)[name])

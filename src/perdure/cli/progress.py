@@ -32,6 +32,18 @@ def progress(title: str, recorded: Sequence[StepInfo]) -> Iterator[Report]:
         yield report
 
 
+def as_steps_start(events: list[Event]) -> list[Event]:
+    """A step that `max_parallel` holds back is told when it starts, and not when it is called."""
+    held = {e.event_data["step_id"] for e in events if e.event_type == "step_queued"}
+    return [
+        Event(e.timestamp, "step_started", e.event_data) if e.event_type == "step_dequeued" else e
+        for e in events
+        if not (
+            e.event_type.endswith(("_started", "_queued")) and e.event_data.get("step_id") in held
+        )
+    ]
+
+
 def print_lines(events: list[Event]) -> None:
     lines = [
         printable(f"{event.timestamp.astimezone():%T} {event.event_type} {details(event)}").rstrip()

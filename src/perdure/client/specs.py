@@ -1,9 +1,10 @@
 """The client's calls for specs and their logs."""
 
 import os
-from collections.abc import AsyncIterator, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
+from perdure.authoring.definition import Definition
 from perdure.authoring.registry import registry
 from perdure.authoring.signature import check_keys
 from perdure.client import describing
@@ -12,9 +13,10 @@ from perdure.model import codec
 from perdure.model.errors import InvalidInput, RunNotFound, UnknownWorkflow, did_you_mean
 from perdure.model.journal import TIMERS, Called, Shown
 from perdure.model.limits import check_name
-from perdure.model.records import DefinitionInfo, SpecRecord
+from perdure.model.records import DefinitionInfo
 from perdure.model.views import LogPiece
 from perdure.store.link import Pace
+from perdure.worker.library import load_stored, store_spec
 
 if TYPE_CHECKING:
     from perdure.specs.builder import SpecBuilder
@@ -54,8 +56,7 @@ class Specs(ClientBase):
                 f"a spec is a Spec, a SpecBuilder or a file's path, not {spec!r:.60}"
             )
         definition = define(spec, from_file=False)
-        record = SpecRecord(spec.name, definition.version, False, body=spec.encode().decode())
-        await link.store.put_spec(record, definition.info)
+        await store_spec(link, spec, definition)
         for worker in link.workers:
             worker.expect_specs()
         return definition.version
@@ -115,6 +116,17 @@ class Specs(ClientBase):
         return str(step) if step in names else calls[str(step)]
 
 
+async def store_pipeline(client: Specs, spec: "Spec", definition: Definition) -> None:
+    """Keep this version, so that a run of it can go on after its file has changed."""
+    await store_spec(await client._open(), spec, definition, is_latest=False)
+
+
+async def stored_pipeline(client: Specs, name: str, version: str) -> Definition:
+    if (stored := await (await client._open()).store.get_spec(name, version)) is None:
+        raise UnknownWorkflow(f"no pipeline is stored as {name!r} with the version {version!r}")
+    return load_stored(stored)
+
+
 def shell_problems(spec: "Spec") -> Iterator["Problem"]:
     from perdure.specs.checks import Problem
     from perdure.specs.model import Shell, walk
@@ -128,14 +140,14 @@ def shell_problems(spec: "Spec") -> Iterator["Problem"]:
 
 
 def call_problems(
-    spec: "Spec", known: list[DefinitionInfo], allow_unknown: bool
+    spec: "Spec", known: list[DefinitionInfo], allow_unknown: bool, beside: Iterable[str] = ()
 ) -> Iterator["Problem"]:
-    """Its calls, against what is registered."""
+    """Its calls, against what is registered and the specs that are deployed `beside` it."""
     from perdure.specs.checks import Problem
     from perdure.specs.model import Child, Task, walk
 
     tasks = {info.name: info for info in known if info.kind == "activity"}
-    workflows = {spec.name, *(info.name for info in known if info.kind == "workflow")}
+    workflows = {spec.name, *beside, *(info.name for info in known if info.kind == "workflow")}
     for node in walk(spec.steps):
         try:
             if type(node) is Task and node.task in tasks:

@@ -16,12 +16,14 @@ class Throttle:
 
     def __init__(self, most: int) -> None:
         self.most = most
-        self._running: list[Command] = []
+        self._running: set[Command] = set()
         self._held: deque[Command] = deque()
 
     def let_through(self, execution: "Execution", now: int) -> None:
         """Leaves in `execution.issued` what may start."""
-        running = self._running = [c for c in self._running if not c.done() and not _rests(c)]
+        if len(self._running) + len(self._held) + len(execution.issued) > self.most:
+            self._running = {c for c in self._running if not c.done() and not _rests(c)}
+        running = self._running
         issued, execution.issued, fresh = execution.issued, [], set()
         for command in issued:
             is_work = command.kind in (Kind.ACTIVITY, Kind.CHILD) and not command.detached
@@ -32,7 +34,7 @@ class Throttle:
                 fresh.add(command)
         while self._held and len(running) < self.most:
             if not (command := self._held.popleft()).done():
-                running.append(command)
+                running.add(command)
                 execution.issued.append(command)
                 fresh.discard(command)
                 if command.is_queued:

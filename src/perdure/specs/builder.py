@@ -34,8 +34,10 @@ def _source(value: Any) -> str:
         return f"{{{', '.join(f'{json.dumps(str(k))}: {_source(v)}' for k, v in value.items())}}}"
     if isinstance(value, list | tuple) and value:
         return f"[{', '.join(map(_source, value))}]"
+    if isinstance(plain := codec.to_json(value, reveal=True), dict | list) and plain:
+        return _source(plain)
     # Written as escapes, a backtick cannot end the literal, nor braces the template.
-    literal = json.dumps(codec.to_json(value, reveal=True))
+    literal = json.dumps(plain)
     return "`" + literal.replace("`", "\\u0060").replace(CLOSE, "\\u007d\\u007d") + "`"
 
 
@@ -77,8 +79,11 @@ class Expression:
     def __iter__(self) -> Any:
         raise InvalidInput("this value is not known yet; use `with spec.for_each(...)`")
 
-    def __format__(self, _: str) -> str:
+    def __str__(self) -> str:
         raise InvalidInput("this value is not known yet; join text with +, as in 'Hi ' + name")
+
+    def __repr__(self) -> str:
+        return f"<expression {self.source}>"
 
     def __invert__(self) -> "Expression":
         return Expression(f"(!({self.source}))")
@@ -98,6 +103,7 @@ class Expression:
     __sub__, __rsub__ = _operator("subtract({}, {})"), _operator("subtract({}, {})", swapped=True)
     __mul__, __rmul__ = _operator("multiply({}, {})"), _operator("multiply({}, {})", swapped=True)
     __truediv__, __mod__ = _operator("divide({}, {})"), _operator("modulo({}, {})")
+    __rtruediv__ = _operator("divide({}, {})", swapped=True)
 
 
 class Result(Expression):
@@ -176,6 +182,7 @@ class SpecBuilder:
             given["window"] = vars(window) | {
                 "interval": to_seconds("the interval", window.interval)
             }
+        given["timezone"] = getattr(given.get("timezone"), "key", given.get("timezone"))
         for key in ("interval", "cooldown"):
             given[key] = None if given.get(key) is None else to_seconds(key, given[key])
         self._spec.schedule = to_builtins({key: v for key, v in given.items() if v is not None})
@@ -277,7 +284,7 @@ class SpecBuilder:
     ) -> AbstractContextManager[Expression]:
         """All items at once. Gives the item; `result(name)` gives each one's last result."""
         node = model.ForEach(name=self._name(name, "for_each"), items=_template(items))
-        node.variable = self._name(None, "item").replace(" ", "_")
+        node.variable = self._name(None, "_item").replace(" ", "_")
         return self._within(self._add(node).steps, Expression(node.variable))
 
     def sequence(self, *, name: str | None = None) -> AbstractContextManager[Result]:

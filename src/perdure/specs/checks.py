@@ -112,9 +112,13 @@ class _Checker:
         assigned = (name for n in self._nodes if type(n) is model.Assign for name in n.values)
         self._variables = frozenset({"steps", "run", *spec.inputs, *assigned})
         self._suggestions = _MOST_SUGGESTIONS
-        # For each step, those that must have ended before it starts, nearest first.
         self._after: dict[str, list[str]] = {}
+        # For a nested step: the step that it is in, and which of that one's blocks.
         self._parent: dict[str, str] = {}
+        self._block_of: dict[str, int] = {}
+        self._per_item: set[str] = set()
+        # For each step, those that were found to come after it, so that no search is made twice.
+        self._followers: dict[str, set[str]] = {}
 
     def check(self) -> Iterator[Problem]:
         spec = self._spec
@@ -138,10 +142,17 @@ class _Checker:
                 yield Problem(f'another step is named "{node.name:.100}" already', node, "name")
             seen.add(node.name)
             self._after[node.name] = node.depends_on
-            self._parent |= {inner.name: node.name for block in node.blocks() for inner in block}
+            for block in node.blocks():
+                for inner in block:
+                    self._parent[inner.name], self._block_of[inner.name] = node.name, id(block)
+            if type(node) is model.ForEach:
+                self._per_item.update(inner.name for inner in node.steps)
         yield from self._block(spec.steps, self._variables)
-        for key, template in ("env", spec.env), ("output", spec.output):
-            for message in _failing(self._template, template, self._variables, None):
+        for key, template, variables in [
+            ("env", spec.env, self._variables - {"steps"}),  # every step gets it, also the first
+            ("output", spec.output, self._variables),
+        ]:
+            for message in _failing(self._template, template, variables, None):
                 yield Problem(message, None, key)
 
     def _advice(self, name: str, known: Collection[str]) -> str:
@@ -229,8 +240,8 @@ class _Checker:
                     raise InvalidInput(
                         f'there is no step "{rest[0]}".{self._advice(rest[0], self._names)}'
                     )
-                if first == "steps" and rest and node and not self._follows(node.name, rest[0]):
-                    raise InvalidInput(f'it reads step "{rest[0]}", so it must depend on that')
+                if first == "steps" and rest:
+                    self._check_read(node, rest[0])
 
     def _lineage(self, name: str) -> list[str]:
         lineage = [name]
@@ -238,25 +249,27 @@ class _Checker:
             lineage.append(parent)
         return lineage
 
-    def _follows(self, reader: str, read: str) -> bool:
-        """Whether the one cannot run beside the other: else what it reads would be a race."""
-        own, targets = self._lineage(reader), self._lineage(read)
-        shared = next((name for name in own if name in targets), None)
-        own = own[: own.index(shared)] if shared else own
-        targets = targets[: targets.index(shared)] if shared else targets
-        if not own or not targets:
-            return True  # a handler reads its step, or a loop's condition reads its body
-        if shared and not any(
-            own[-1] in {n.name for n in b} >= {targets[-1]} for b in self._blocks(shared)
-        ):
-            return True
-        todo, seen = [own[-1]], set()
-        for name in todo:
-            if targets[-1] in (after := self._after.get(name, [])):
-                return True
-            todo += [earlier for earlier in after if earlier not in seen]
-            seen.update(after)
-        return False
+    def _check_read(self, reader: AnyNode | None, read: str) -> None:
+        own, targets = self._lineage(reader.name) if reader else [], self._lineage(read)
+        inside = {self._parent[name] for name in own if name in self._per_item}
+        for name in targets:
+            if name in self._per_item and (loop := self._parent[name]) not in inside:
+                raise InvalidInput(f'step "{read}" runs once for each item; read "{loop}" instead')
+        while own and targets and own[-1] == targets[-1]:
+            del own[-1], targets[-1]
+        # Otherwise a handler reads its step, or a loop's condition reads its body.
+        side_by_side = (
+            own and targets and self._block_of.get(own[-1]) == self._block_of.get(targets[-1])
+        )
+        if side_by_side and not self._follows(own[-1], targets[-1]):
+            raise InvalidInput(f'it reads step "{read}", so it must depend on that')
 
-    def _blocks(self, name: str) -> list[Block]:
-        return next(node for node in self._nodes if node.name == name).blocks()
+    def _follows(self, later: str, earlier: str) -> bool:
+        known, todo, seen = self._followers.setdefault(earlier, {earlier}), [later], set()
+        for name in todo:
+            if name in known:
+                known.add(later)
+                return True
+            todo += [before for before in self._after.get(name, []) if before not in seen]
+            seen.update(self._after.get(name, []))
+        return False

@@ -12,6 +12,7 @@ from msgspec import Struct
 MAX_BYTES = 8 * 1024 * 1024
 MAX_NODES = 2_000_000
 MAX_DEPTH = 64
+_TAGS = {None, *(f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "map", "seq"))}
 
 
 class Scalar(Struct):
@@ -90,6 +91,8 @@ class Document:
             value, size, height = self._anchors[event.anchor]
             self._grow(line, size, depth + height)
             return value
+        if event.tag not in _TAGS:  # dropping it would turn `! grep x` into `grep x`
+            self.problems.append((line, "YAML reads a leading ! as a tag; put the value in quotes"))
         self._deepest = depth
         if type(event) is yaml.ScalarEvent:
             # Long text counts for more, since aliases repeat it too.

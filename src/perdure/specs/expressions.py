@@ -62,6 +62,8 @@ def parse(expression: str) -> Any:
     except (ValueError, RecursionError) as error:
         reason = str(error).splitlines()[0].rstrip(":").removesuffix(", for expression")
         advice = "; a number goes in backticks, as in n > `5`" if "NUMBER" in reason else ""
+        if "'-'" in reason:
+            advice = '; quote a name that has a hyphen, as in steps."my-step", or use subtract()'
         raise InvalidInput(f"{expression!r:.200} is not an expression: {reason}{advice}") from None
 
 
@@ -70,6 +72,13 @@ def evaluate(expression: str, scope: Mapping[str, Any]) -> Any:
         return parse(expression).search(scope, options=_options())
     except (ValueError, TypeError, ArithmeticError) as error:
         raise InvalidInput(f"the expression {expression!r:.200} failed: {error}") from None
+
+
+def holds(condition: str, scope: Mapping[str, Any]) -> bool:
+    value = evaluate(condition, scope)
+    if type(value) in (int, float):  # zero is true in JMESPath, and false to most who read it
+        raise InvalidInput(f"the condition {condition!r:.200} is a number; compare it with another")
+    return bool(value)
 
 
 @lru_cache(maxsize=4096)
@@ -129,6 +138,9 @@ def _references(tree: Any, at_top: bool) -> Iterator[tuple[str, ...]]:
         known = _options().custom_functions.FUNCTION_TABLE
         if (name := tree["value"]) not in known:
             raise InvalidInput(f"there is no function {name}().{did_you_mean(name, known)}")
+        takes = known[name]["signature"]
+        if len(children) != len(takes) and not takes[-1].get("variadic"):
+            raise InvalidInput(f"{name}() takes {len(takes)} arguments, not {len(children)}")
     if at_top and (path := _path(tree)):
         yield path
     # Past the first part of these, names are looked up in what that part gives.

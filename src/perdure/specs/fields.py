@@ -93,7 +93,7 @@ def mapping(value: Value) -> dict[str, Any]:
 
 def environment(value: Value) -> dict[str, Any]:
     if isinstance(value, Mapping) and all(isinstance(v, Scalar) for v in value.items.values()):
-        return {key: text(item) for key, item in value.items.items()}
+        return {key: "" if data(item) is None else text(item) for key, item in value.items.items()}
     raise InvalidInput("a mapping of names to text")
 
 

@@ -16,7 +16,7 @@ from perdure.model.policy import RetryPolicy
 from perdure.model.status import Status
 from perdure.model.times import parse_duration, to_seconds
 from perdure.specs import model
-from perdure.specs.expressions import as_text, evaluate, render
+from perdure.specs.expressions import as_text, holds, render
 from perdure.specs.model import ANY_ERROR, TYPES, AnyNode, Block, Input, Spec, walk
 from perdure.specs.shell import shell
 
@@ -130,10 +130,9 @@ class _Run:
                 None,
                 Status.FAILED_IGNORED if node.continue_on_error else Status.FAILED,
             )
-            self._ctx.show_step(
-                label, status, f"{type(error).__name__}: {error_message(error):.500}"
-            )
+            self._ctx.show_step(label, status, _summary(error))
             if not node.continue_on_error:
+                place.scope["steps"][node.name] = {"status": str(status), "result": None}
                 raise
         else:
             if status is not Status.SUCCESS or not isinstance(node, _CALLS):
@@ -148,7 +147,9 @@ class _Run:
                 given = render(self._spec.env | node.env, scope)
                 env = self._parameters | {name: as_text(value) for name, value in given.items()}
                 step = shell.options(label=label, timeout=node.timeout, retry_policy=_policy(node))
-                return await step(node.command, env, node.working_dir or self._spec.working_dir)
+                folder = node.working_dir or self._spec.working_dir
+                given = {"env": env, "working_dir": folder}
+                return await step(node.command, **{key: v for key, v in given.items() if v})
             case model.Task():
                 task = remote_activity(
                     node.task, timeout=node.timeout, retry_policy=_policy(node), queue=node.queue
@@ -192,14 +193,14 @@ class _Run:
                     node.error, as_text(render(node.message, scope)), render(node.details, scope)
                 )
             case model.If():
-                holds = evaluate(node.condition, scope)
-                self._pass_over(node.otherwise if holds else node.then, place)
-                return await self._block(node.then if holds else node.otherwise, place)
+                is_true = holds(node.condition, scope)
+                self._pass_over(node.otherwise if is_true else node.then, place)
+                return await self._block(node.then if is_true else node.otherwise, place)
             case model.Group():
                 return await self._block(node.steps, place)
             case model.While():
                 result, rounds = None, 0
-                while evaluate(node.condition, scope):
+                while holds(node.condition, scope):
                     result = await self._block(node.steps, place.within(f"[{rounds}]"))
                     rounds += 1
                 return result
@@ -210,7 +211,7 @@ class _Run:
     async def _for_each(self, node: model.ForEach, label: str, place: _Place) -> list[Any]:
         items = render(node.items, place.scope)
         if not isinstance(items, list):
-            raise InvalidInput(f"for_each needs a list, not {as_text(items) or 'null':.100}")
+            raise InvalidInput(f"for_each needs a list, not {type(items).__name__}")
 
         def round_of(index: int, item: Any) -> Awaitable[Any]:
             # Each round has its own results, since all of them run at once.
@@ -248,6 +249,12 @@ def _handler(node: AnyNode, error: Exception) -> Block | None:
     if errors and all(isinstance(each, BusinessError) for each in errors):
         return node.on_error.get(getattr(errors[0], "name", ""), node.on_error.get(ANY_ERROR))
     return node.on_failure or None
+
+
+def _summary(error: Exception) -> str:
+    """A long message is left out and not cut, since half a masked value would not be hidden."""
+    message = error_message(error)
+    return type(error).__name__ + f": {message}" * (len(message) <= 2000)
 
 
 def _described(error: Exception) -> dict[str, Any]:

@@ -37,6 +37,7 @@ class LogCopy:
     """Copies the first `HEAD_BYTES` as they come and, at the end, the last `TAIL_BYTES`."""
 
     def __init__(self, attempt: ActivityContext, path: str, log: IO[bytes]) -> None:
+        """`log` is open for reading, so it does not matter if the command deletes the file."""
         self._attempt = attempt
         self._path = path
         self._log = log
@@ -47,9 +48,8 @@ class LogCopy:
         return os.fstat(self._log.fileno()).st_size
 
     def _read(self, start: int, end: int) -> bytes:
-        with open(self._path, "rb") as file:
-            file.seek(start)
-            return file.read(end - start)
+        self._log.seek(start)
+        return self._log.read(end - start)
 
     def _emit(self, text: str) -> None:
         attempt = self._attempt

@@ -1,7 +1,9 @@
 """Commands in process groups of their own, which end with their attempt and with the worker."""
 
 import asyncio
+import logging
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -12,7 +14,7 @@ from typing import IO
 from perdure.authoring.threads import threads
 
 _POSIX = sys.platform != "win32"
-_GRACE_SECONDS = 2.0
+_PIPE_BYTES = 1024 * 1024  # no less than a pipe can hold
 # It hears of each group as it starts and ends. When the worker dies, even by kill -9, its input
 # closes and it kills the groups that are left.
 _GUARD = """
@@ -61,7 +63,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Process:
-    """Its output goes straight to a file, so any volume costs no memory and blocks on nothing."""
+    """Its output reaches the log through a pipe: `> /dev/stderr` would empty a file."""
 
     def __init__(
         self, command: str, env: dict[str, str], folder: str | None, log: IO[bytes]
@@ -71,8 +73,9 @@ class Process:
             _REPORT + command if _POSIX else command,
             shell=True,
             stdin=self._pipe or subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
+            stdout=subprocess.PIPE if _POSIX else log,
+            stderr=subprocess.STDOUT,
+            bufsize=0,
             cwd=folder,
             env=env,
             start_new_session=True,
@@ -80,12 +83,36 @@ class Process:
         loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[int] = loop.create_future()
 
+        own_log = open(os.dup(log.fileno()), "ab")  # noqa: SIM115
+
         def wait() -> None:
+            try:
+                with own_log:
+                    if (output := self._process.stdout) is not None:
+                        with output:
+                            self._copy(output, own_log)
+            except OSError as error:
+                logging.getLogger("perdure").error("a command's log is incomplete: %s", error)
             code = self._process.wait()
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(self.exited.set_result, code)
 
         threads.run(wait)
+
+    def _copy(self, output: IO[bytes], log: IO[bytes]) -> None:
+        watch, has_exited = select.poll(), False
+        watch.register(output, select.POLLIN)
+        while not has_exited:
+            has_exited = self._process.poll() is not None
+            if watch.poll(0 if has_exited else 20):
+                if not (data := output.read(_PIPE_BYTES)):
+                    return
+                log.write(data)
+                log.flush()
+        if watch.poll(0) != [(output.fileno(), select.POLLHUP)]:
+            # What it left in the background may write for longer than this worker lives.
+            relay = ["/bin/sh", "-c", "exec 3<&0; cat <&3 &"]
+            subprocess.run(relay, stdin=output, stdout=log, stderr=log, start_new_session=True)
 
     def _signal(self, number: int) -> bool:
         """Whether any process of the group was there to get it."""
@@ -104,14 +131,15 @@ class Process:
                 while self._signal(0):
                     await asyncio.sleep(0.01)
 
-    async def end_group(self) -> None:
+    async def end_group(self, grace: float) -> None:
         if self._signal(signal.SIGTERM):
             try:
-                await self._gone_within(_GRACE_SECONDS)
+                await self._gone_within(grace)
             finally:
                 self._signal(signal.SIGKILL)
             # Not for ever: a dead process stays in its group until something collects it.
             await self._gone_within(0.2)
+        await asyncio.wait([self.exited], timeout=0.1)  # for its last output
 
     def release(self) -> None:
         """What a command that succeeded has left in the background is its own business."""

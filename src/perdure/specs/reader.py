@@ -136,7 +136,7 @@ class _Reader:
         if isinstance(value, Scalar):
             return {"cron": name(value)}
         given = self._open(value, "schedule", "schedule: ")
-        if given is None or not given.source.items:
+        if given is None:
             return None
         given.allow(SCHEDULE_KEYS)
         options = {key: given.get(key, read) for key, read in _SCHEDULE_OPTIONS.items()}

@@ -15,6 +15,8 @@ from perdure.specs.processes import Process
 
 MAX_OUTPUT_BYTES = 1024 * 1024
 _COPY_SECONDS = 0.25
+# From TERM to KILL. A worker that stops hands its runs on after a second, so then it is less.
+_GRACE_SECONDS, _STOP_SECONDS = 2.0, 0.7
 # By idempotency key: an attempt waits until the last one's processes are gone.
 _turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -25,7 +27,9 @@ class CommandFailed(PerdureError):
         self.exit_code = exit_code
 
 
-async def _run(command: str, env: dict[str, str], working_dir: str | None) -> dict[str, str]:
+async def _run(
+    command: str, env: dict[str, str] | None = None, working_dir: str | None = None
+) -> dict[str, str]:
     attempt = current_activity()
     path = log_path(attempt.run_id or "", attempt.name, attempt.attempt)
     outputs = f"{path[:-4]}.out"
@@ -36,18 +40,13 @@ async def _run(command: str, env: dict[str, str], working_dir: str | None) -> di
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with suppress(FileNotFoundError):
             os.remove(outputs)
-        with open(path, "ab", buffering=0) as log:
-            copy = LogCopy(attempt, path, log)
-            code = await _wait(
-                Process(
-                    _runnable(command, folder), _environment(attempt, env, outputs), folder, log
-                ),
-                copy,
-            )
+        with open(path, "ab", buffering=0) as log, open(path, "rb", buffering=0) as reader:
+            copy, env = LogCopy(attempt, path, reader), _environment(attempt, env or {}, outputs)
+            code = await _wait(Process(_runnable(command, folder), env, folder, log), copy, attempt)
     if code:
         how = f"exited with code {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
         raise CommandFailed(f'step "{attempt.name}" {how}', code)
-    return _read_outputs(attempt.name, outputs)
+    return _read_outputs(attempt, outputs)
 
 
 def _runnable(command: str, folder: str | None) -> str:
@@ -61,7 +60,7 @@ def _runnable(command: str, folder: str | None) -> str:
     return command if runs_alone else f"bash {command}"
 
 
-async def _wait(process: Process, copy: LogCopy) -> int:
+async def _wait(process: Process, copy: LogCopy, attempt: ActivityContext) -> int:
     code = None
     try:
         while not process.exited.done():
@@ -72,7 +71,7 @@ async def _wait(process: Process, copy: LogCopy) -> int:
     finally:
         try:
             if code != 0:
-                await process.end_group()
+                await process.end_group(_STOP_SECONDS if attempt.cancelled else _GRACE_SECONDS)
         finally:
             process.release()
             copy.finish()
@@ -81,6 +80,7 @@ async def _wait(process: Process, copy: LogCopy) -> int:
 def _environment(attempt: ActivityContext, env: dict[str, str], outputs: str) -> dict[str, str]:
     when = attempt.scheduled_for
     return {
+        "PYTHONUTF8": "1",  # logs are read as UTF-8
         **os.environ,
         **env,
         "PERDURE_RUN_ID": attempt.run_id or "",
@@ -98,8 +98,9 @@ def _signal_name(number: int) -> str:
     return f"signal {number}"
 
 
-def _read_outputs(step: str, path: str) -> dict[str, str]:
+def _read_outputs(attempt: ActivityContext, path: str) -> dict[str, str]:
     """Lines of `name=value`, which the command has appended to $PERDURE_OUTPUT."""
+    step = attempt.name
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_OUTPUT_BYTES + 1)
@@ -112,9 +113,8 @@ def _read_outputs(step: str, path: str) -> dict[str, str]:
     for line in filter(bytes.strip, data.splitlines()):
         name, equals, value = line.decode("utf-8-sig", "replace").partition("=")
         if not equals:
-            raise CommandFailed(
-                f'step "{step}" wrote the output {name!r:.60}, which is not name=value'
-            )
+            shown = f"{attempt.scrub(name)!r:.60}"
+            raise CommandFailed(f'step "{step}" wrote the output {shown}, which is not name=value')
         outputs[name.strip()] = value
     return outputs
 

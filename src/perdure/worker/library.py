@@ -4,8 +4,12 @@ import asyncio
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from hashlib import sha256
+from stat import S_ISREG
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from perdure.authoring.registry import Registry
 from perdure.model.errors import InvalidInput, StoreError
@@ -14,6 +18,7 @@ from perdure.store.link import Link, Pace
 
 if TYPE_CHECKING:
     from perdure.authoring.definition import Definition
+    from perdure.specs.model import Spec
 
 log = logging.getLogger("perdure")
 
@@ -22,9 +27,9 @@ def pipelines_folder() -> str:
     return os.environ.get("PERDURE_PIPELINES_DIR") or "pipelines"
 
 
-def _stamps(sources: Sequence[str]) -> dict[str, tuple[int, int]]:
+def _stamps(sources: Sequence[str]) -> dict[str, tuple[int, ...]]:
     """Each pipeline file, with what changes when it is edited."""
-    stamps = {}
+    stamps: dict[str, tuple[int, ...]] = {}
     for source in sources:
         paths = [source]
         try:
@@ -36,9 +41,9 @@ def _stamps(sources: Sequence[str]) -> dict[str, tuple[int, int]]:
         except OSError as error:
             log.error("the pipelines in %s cannot be listed: %s", source, error.strerror)
         for path in paths:
-            if os.path.isfile(path):
-                stat = os.stat(path)
-                stamps[path] = stat.st_mtime_ns, stat.st_size
+            with suppress(OSError):  # an editor may be replacing it
+                if S_ISREG((stat := os.stat(path)).st_mode):
+                    stamps[path] = stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size
     return stamps
 
 
@@ -49,12 +54,38 @@ def _mark(body: str) -> str:
     return os.path.join(logs_folder(), ".pipelines", sha256(body.encode()).hexdigest())
 
 
+async def store_spec(
+    link: Link, spec: "Spec", definition: "Definition", *, is_latest: bool = True
+) -> None:
+    from_file, body = definition.source == "pipeline", spec.encode().decode()
+    if from_file and link.remote is not None:
+        os.makedirs(os.path.dirname(mark := _mark(body)), exist_ok=True)
+        open(mark, "a").close()
+    record = SpecRecord(spec.name, definition.version, from_file, is_latest, body=body)
+    await link.store.put_spec(record, definition.info)
+
+
+def load_stored(stored: SpecRecord) -> "Definition":
+    from perdure.specs.definition import define
+    from perdure.specs.model import Spec
+
+    try:
+        spec = Spec.decode(stored.body)
+    except msgspec.DecodeError as error:
+        raise InvalidInput(f"it is damaged, or from a newer Perdure: {error}") from None
+    if spec.has_shell and not stored.from_file:
+        raise InvalidInput("a deployed spec cannot have shell steps")
+    if spec.has_shell and not (stored.trusted or os.path.exists(_mark(stored.body))):
+        raise InvalidInput("it came from another worker's file, by way of an API key")
+    return define(spec, stored.version, from_file=stored.from_file)
+
+
 class Library:
     def __init__(self, link: Link, registry: Registry, sources: Sequence[str]) -> None:
         self._link = link
         self._registry = registry
         self._sources = [os.path.abspath(source) for source in sources]
-        self._stamps: dict[str, tuple[int, int]] = {}
+        self._stamps: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Definition] = {}
         self._loaded: set[tuple[str, str]] = set()
         self._deployed: dict[str, str] = {}
@@ -87,25 +118,14 @@ class Library:
             self._link.wake_workers()
 
     async def _fetch(self, head: SpecRecord, is_current: bool) -> None:
-        from perdure.specs.definition import define
-        from perdure.specs.model import Spec
-
         stored = await self._link.store.get_spec(head.name, head.version)
         self._loaded.add((head.name, head.version))
         if is_current:
             self._deployed[head.name] = head.version
         try:
-            spec = Spec.decode(stored.body if stored else "")
-            if spec.has_shell and not head.from_file:
-                raise InvalidInput("a deployed spec cannot have shell steps")
-            if (
-                spec.has_shell
-                and stored
-                and not (stored.trusted or os.path.exists(_mark(stored.body)))
-            ):
-                raise InvalidInput("it came from another worker's file, by way of an API key")
-            self._add(define(spec, head.version, from_file=head.from_file), is_current)
-        except ValueError as error:
+            if stored is not None and stored.from_file <= head.from_file:
+                self._add(load_stored(stored), is_current)
+        except (ValueError, LookupError, TypeError) as error:
             log.error("the stored spec %s (%s) cannot be used: %s", head.name, head.version, error)
 
     def _add(self, definition: "Definition", is_current: bool) -> None:
@@ -141,14 +161,10 @@ class Library:
             if rival is not None:
                 raise InvalidInput(f"{path}: {rival} already has the name {spec.name!r}")
             definition = define(spec, from_file=True)
+            await store_spec(self._link, spec, definition)
         except InvalidInput as error:
             log.error("a pipeline was not loaded:\n%s", error)
             return
-        record = SpecRecord(spec.name, definition.version, True, body=spec.encode().decode())
-        if self._link.remote is not None:
-            os.makedirs(os.path.dirname(mark := _mark(record.body)), exist_ok=True)
-            open(mark, "a").close()
-        await self._link.store.put_spec(record, definition.info)
         if earlier := self._files.get(path):
             earlier.schedules = ()
         self._files[path] = definition

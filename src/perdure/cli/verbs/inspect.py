@@ -42,7 +42,7 @@ def status(run_id: str, as_json: bool) -> None:
     show_table(None, [fact for fact in _facts(run).items() if fact[1]])
     if run.steps:
         show("")
-        _show_steps(run.steps)
+        show_steps(run.steps)
     if any(step.kind == "approval" and step.status is Status.WAITING for step in run.steps):
         show("\n" + printable(how_to_decide(run_id)))
     # A traceback ends with the error, and a suspension's reason has several lines.
@@ -81,6 +81,7 @@ def _facts(run: RunStatus) -> dict[str, object]:
         "Took": took(run.started_at, run.finished_at),
         "Retries": run.retry_count and f"{run.retry_count} of {run.max_retries}",
         "Input": shorten(as_json_text(run.input_data), 500),
+        "Variables": run.variables and shorten(as_json_text(run.variables), 500),
         "Searchable": run.searchable and as_json_text(run.searchable),
         "Metadata": run.metadata and as_json_text(run.metadata),
         "Result": run.status is Status.SUCCESS and shorten(as_json_text(run.result), 500),
@@ -93,15 +94,17 @@ def _step_detail(step: StepInfo) -> str | None:
     return f"run {step.child_run_id} {detail}" if step.child_run_id else detail
 
 
-def _show_steps(steps: list[StepInfo]) -> None:
-    def interest(step: StepInfo) -> tuple[bool, bool, int]:
-        return bool(step.error), step.status is not Status.SUCCESS, step.step_id
+def show_steps(steps: list[StepInfo]) -> None:
+    def interest(at: int) -> tuple[bool, bool]:
+        return bool(steps[at].error), steps[at].status is not Status.SUCCESS
 
-    shown = sorted(sorted(steps, key=interest)[-_MOST_STEPS:], key=lambda step: step.step_id)
+    shown = [steps[at] for at in sorted(sorted(range(len(steps)), key=interest)[-_MOST_STEPS:])]
     rows = [
         (
-            step.step_id,
-            step.name if step.kind in ("activity", step.name) else f"{step.kind} {step.name}",
+            step.step_id or None,
+            step.name
+            if step.kind in ("activity", "step", step.name)
+            else f"{step.kind} {step.name}",
             step.status,
             step.attempts,
             took(step.started_at, step.finished_at),
@@ -111,7 +114,7 @@ def _show_steps(steps: list[StepInfo]) -> None:
     ]
     show_table(["STEP", "NAME", "STATUS", "ATTEMPTS", "TOOK", "DETAIL"], rows)
     if len(shown) < len(steps):
-        show(f"{len(shown)} of {len(steps):,} steps; --json has all.")
+        show(f"{len(shown)} of {len(steps):,} steps; `status --json` has all.")
 
 
 @verb()

@@ -5,22 +5,25 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import perdure
 from perdure import Client, InvalidInput, RunNotFound, RunStatus, Status
 from perdure.authoring.definition import Definition
-from perdure.cli.importing import import_target
+from perdure.cli.importing import import_source, import_target, is_pipeline
 from perdure.cli.logs import configure_logging, leave_out_ending
-from perdure.cli.options import database_url, input_option, metadata_option, verb
+from perdure.cli.options import location, import_option, input_option, metadata_option, verb
 from perdure.cli.output import count, local_time, note, printable, show_json, stdout_reserved
-from perdure.cli.progress import progress
+from perdure.cli.progress import as_steps_start, progress
 from perdure.cli.session import command, how_to_decide, with_client
 from perdure.cli.verbs.start import result_of, start_run
 from perdure.client.starting import new_run_id
 from perdure.model.status import STOPPED
+
+if TYPE_CHECKING:
+    from perdure.cli.pipeline import PipelineFile
 
 
 @verb()
@@ -28,38 +31,49 @@ from perdure.model.status import STOPPED
 @input_option
 @click.option("--run-id", metavar="ID", help="The same id goes on where that run stopped.")
 @metadata_option
+@import_option
 def run(
     target: str,
+    imports: tuple[str, ...],
     input_data: dict[str, Any] | None,
     run_id: str | None,
     metadata: dict[str, Any] | None,
 ) -> None:
-    """Run a workflow here, and print its result as JSON.
+    """Run a pipeline or a workflow here, and print its result as JSON.
 
-    TARGET is file.py:name or module:name.
+    TARGET is pipeline.yaml, file.py:name or module:name.
     """
     configure_logging()
     with stdout_reserved():
-        definition = import_target(target)
-        if input_data is not None or run_id is None:
+        for source in imports:
+            import_source(source)
+        pipeline = None
+        if is_pipeline(target):
+            from perdure.cli.pipeline import PipelineFile
+
+            pipeline = PipelineFile(target)
+        definition = pipeline.definition if pipeline else import_target(target)
+        # A pipeline's run may be of an earlier version, with other parameters.
+        if run_id is None or (input_data is not None and pipeline is None):
             definition.check_input(input_data or {})
         run_id = new_run_id(time.time_ns() // 1000) if run_id is None else run_id
         leave_out_ending(run_id)
-        again = command("run", target, "--run-id", run_id)
-        work = partial(_run, definition, input_data, run_id, metadata, again)
+        code = (word for source in imports for word in ("--import-workflows", source))
+        again = command("run", target, *code, "--run-id", run_id)
+        work = partial(_run, definition, pipeline, input_data, run_id, metadata, again)
         result = with_client(work, create=True)
     show_json(result)
 
 
 async def _run(
     definition: Definition,
+    pipeline: "PipelineFile | None",
     input_data: dict[str, Any] | None,
     run_id: str,
     metadata: dict[str, Any] | None,
     again: str,
     client: Client,
 ) -> Any:
-    start = partial(start_run, client, definition, input_data, run_id=run_id, metadata=metadata)
     earlier = None
     with suppress(RunNotFound):
         earlier = await client.get_workflow_status(run_id)
@@ -68,7 +82,10 @@ async def _run(
         definition.check_input(input_data or {})
     elif earlier.workflow_name != definition.name:
         raise InvalidInput(f"run {run_id!r} already exists, as a run of {earlier.workflow_name!r}")
-    elif input_data is not None:
+    if pipeline is not None:
+        definition = await pipeline.prepare(client, earlier)
+    start = partial(start_run, client, definition, input_data, run_id=run_id, metadata=metadata)
+    if earlier is not None and input_data is not None:
         await start()
 
     began = time.monotonic()
@@ -79,23 +96,25 @@ async def _run(
             note(f"Going on with run {run_id} of {definition.name}.")
             if await client.list_approvals(run_id=run_id, limit=1):
                 note(printable(how_to_decide(run_id)))
-        async with _serving(run_id, again):
+        async with _serving(run_id, again, pipeline.others if pipeline else None):
             if earlier is None:
                 await start()  # beside the worker, so that no other takes it first
                 note(f"Started run {run_id} of {definition.name}.")
             with progress(definition.name, earlier.steps if earlier else []) as report:
                 async for events in batches:
-                    report(events)
+                    report(as_steps_start(events))
                     if any(event.event_type == "approval_requested" for event in events):
                         note(printable(how_to_decide(run_id)))
+    if pipeline is not None:
+        await pipeline.show_summary(client, run_id)
     result = await result_of(client, run_id, f", then {again}")
     note(await _summary(client, run_id, earlier, time.monotonic() - began))
     return result
 
 
 @asynccontextmanager
-async def _serving(run_id: str, again: str) -> AsyncIterator[None]:
-    worker = perdure.Worker(database_url()).serve_only(run_id)
+async def _serving(run_id: str, again: str, pipelines: list[str] | None) -> AsyncIterator[None]:
+    worker = perdure.Worker(**location(), pipelines=pipelines).serve_only(run_id)
     await worker.start()
     try:
         yield

@@ -5,32 +5,31 @@ from typing import Any
 import click
 
 import perdure
-from perdure import InvalidInput
-from perdure.authoring.registry import registry
 from perdure.cli.importing import import_source
 from perdure.cli.logs import configure_logging
-from perdure.cli.options import database_url, duration_option, import_option, verb
+from perdure.cli.options import location, duration_option, import_option, verb
 
 _CAP = click.IntRange(min=1)
 
 
 @verb()
 @import_option
+@click.option(
+    "--pipelines",
+    metavar="FOLDER_OR_FILE",
+    multiple=True,
+    help="Repeatable. Default: $PERDURE_PIPELINES_DIR, then pipelines.",
+)
 @click.option("--queue", "queues", metavar="NAME", multiple=True, help="Repeatable. Default: all.")
 @click.option("--max-concurrent-workflows", type=_CAP, metavar="N", help="Runs in memory at once.")
 @click.option("--max-concurrent-activities", type=_CAP, metavar="N", help="Steps running at once.")
 @duration_option("--drain-timeout", help="How long running steps get at a stop.")
 @duration_option("--poll-interval", help="The longest pause between looks for work.")
 def worker(imports: tuple[str, ...], queues: tuple[str, ...], **options: Any) -> None:
-    """Serve runs until SIGINT or SIGTERM."""
+    """Serve imported code, pipeline files and deployed specs until SIGINT or SIGTERM."""
     configure_logging(serving=True)
-    given = {name: value for name, value in options.items() if value is not None}
-    serving = perdure.Worker(database_url(), queues=queues or None, **given)
+    given = {name: value for name, value in options.items() if value not in (None, ())}
+    serving = perdure.Worker(**location(), queues=queues or None, **given)
     for source in imports:
         import_source(source)
-    if not list(registry):
-        raise InvalidInput(
-            "there is nothing to serve; give --import-workflows a module or file "
-            "that defines a @workflow or an @activity"
-        )
     serving.run()

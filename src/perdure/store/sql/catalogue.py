@@ -28,6 +28,16 @@ class Catalogue(Transactions):
                 f"{spec.name} is larger than the limit of {MAX_SPEC_BYTES >> 20} MiB"
             )
 
+        text = msgspec.json.encode(info).decode()
+
+        async def keep(ledger: Ledger) -> None:
+            # A file that is only tried out sorts before all that workers serve under its name.
+            at, key = ledger.now // 1000, (spec.name, spec.version)
+            row = *key, int(spec.from_file), None, at, spec.body
+            await ledger.session.insert(SPECS, [row], if_absent=True)
+            described = spec.name, info.kind, spec.version, at, text
+            await ledger.session.insert(DEFINITIONS, [described], if_absent=True)
+
         async def put(ledger: Ledger) -> None:
             sql = "UPDATE perdure_specs SET deployed = NULL WHERE deployed = ?"
             await ledger.session.execute(sql, spec.name)
@@ -37,10 +47,9 @@ class Catalogue(Transactions):
                 SPECS, *key, int(spec.from_file), int(trusted), deployed, ledger.now, spec.body
             )
             # Also a version that was stored before is now the one that a start by name gets.
-            text = msgspec.json.encode(info).decode()
             ledger.put(DEFINITIONS, spec.name, info.kind, spec.version, ledger.now, text)
 
-        await self._in_ledger(put)
+        await self._in_ledger(keep if spec.from_file and spec.trusted and not spec.is_latest else put)
 
     async def get_spec(self, name: str, version: str | None) -> SpecRecord | None:
         async def read(session: Session) -> SpecRecord | None:
