@@ -35,7 +35,7 @@ class PipelineFile:
             self._path, partial(call_problems, known=self._imported, allow_unknown=True)
         )
         self._kinds = set(map(type, walk(self._spec.steps)))
-        self.definition = define(self._spec, from_file=True)
+        self.definition: Definition = define(self._spec, from_file=True)
         # The pipelines folder is read only where a child may be in it.
         self.others: list[str] | None = None if Child in self._kinds else []
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections import ChainMap, defaultdict
 from collections.abc import Awaitable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -170,12 +171,7 @@ class _Run:
                 ctx.show_variables(values)
                 return values
             case model.Sleep():
-                seconds = render(node.seconds, scope)
-                await asyncio.sleep(
-                    parse_duration(seconds)
-                    if isinstance(seconds, str)
-                    else to_seconds("a sleep", seconds)
-                )
+                await asyncio.sleep(_seconds(render(node.seconds, scope)))
             case model.Wait():
                 return _plain(await ctx.wait_for_signal(node.signal, timeout=node.timeout))
             case model.Ask():
@@ -249,6 +245,12 @@ def _handler(node: AnyNode, error: Exception) -> Block | None:
     if errors and all(isinstance(each, BusinessError) for each in errors):
         return node.on_error.get(getattr(errors[0], "name", ""), node.on_error.get(ANY_ERROR))
     return node.on_failure or None
+
+
+def _seconds(value: Any) -> float:
+    with suppress(InvalidInput):  # which would quote the start of a value that may be masked
+        return parse_duration(value) if isinstance(value, str) else to_seconds("a sleep", value)
+    raise InvalidInput(f"a sleep takes seconds or a duration such as 5m, not {value!r}")
 
 
 def _summary(error: Exception) -> str:

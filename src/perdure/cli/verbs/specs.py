@@ -109,28 +109,29 @@ def deploy(file: str, allow_unknown: bool, imports: tuple[str, ...]) -> None:
 
 
 class _Lines:
-    """Shows whole lines, so that steps which run side by side do not mix within one."""
+    """Holds back the start of a line until it ends, or another step or attempt writes."""
 
     def __init__(self, *, named: bool) -> None:
         self._named = named
-        self._open: dict[tuple[str, int], str] = {}
+        self._step, self._attempt, self._open = "", 0, ""
 
     def add(self, piece: LogPiece) -> None:
-        key = piece.step, piece.attempt
-        self._show((piece.step, piece.attempt - 1), self._open.pop((piece.step, key[1] - 1), ""))
-        text = self._open.pop(key, "") + piece.text
+        if (piece.step, piece.attempt) != (self._step, self._attempt):
+            self.finish()
+            self._step, self._attempt = piece.step, piece.attempt
+        text = self._open + piece.text
         end = text.rfind("\n") + 1 if len(text) < _LONGEST_LINE else len(text)
-        self._show(key, text[:end])
-        self._open[key] = text[end:]
+        self._show(text[:end])
+        self._open = text[end:]
 
     def finish(self) -> None:
-        for key, text in self._open.items():
-            self._show(key, text)
+        self._show(self._open)
+        self._open = ""
 
-    def _show(self, key: tuple[str, int], text: str) -> None:
+    def _show(self, text: str) -> None:
         if text:
-            step, attempt = key
-            prefix = f"{step}{f' ({attempt})' * (attempt > 1)} | " if self._named else ""
+            again = f" ({self._attempt})" * (self._attempt > 1)
+            prefix = f"{self._step}{again} | " if self._named else ""
             lines = re.split(r"\r\n|\n|\r", _COLOUR.sub("", text).removesuffix("\n").rstrip("\r"))
             show("\n".join("\t".join(map(printable, (prefix + x).split("\t"))) for x in lines))
 

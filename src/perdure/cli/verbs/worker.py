@@ -7,7 +7,7 @@ import click
 import perdure
 from perdure.cli.importing import import_source
 from perdure.cli.logs import configure_logging
-from perdure.cli.options import location, duration_option, import_option, verb
+from perdure.cli.options import duration_option, import_option, location, verb
 
 _CAP = click.IntRange(min=1)
 

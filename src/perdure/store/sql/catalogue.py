@@ -33,7 +33,7 @@ class Catalogue(Transactions):
         async def keep(ledger: Ledger) -> None:
             # A file that is only tried out sorts before all that workers serve under its name.
             at, key = ledger.now // 1000, (spec.name, spec.version)
-            row = *key, int(spec.from_file), None, at, spec.body
+            row = *key, int(spec.from_file), int(spec.trusted), None, at, spec.body
             await ledger.session.insert(SPECS, [row], if_absent=True)
             described = spec.name, info.kind, spec.version, at, text
             await ledger.session.insert(DEFINITIONS, [described], if_absent=True)
@@ -49,7 +49,9 @@ class Catalogue(Transactions):
             # Also a version that was stored before is now the one that a start by name gets.
             ledger.put(DEFINITIONS, spec.name, info.kind, spec.version, ledger.now, text)
 
-        await self._in_ledger(keep if spec.from_file and spec.trusted and not spec.is_latest else put)
+        await self._in_ledger(
+            keep if spec.from_file and spec.trusted and not spec.is_latest else put
+        )
 
     async def get_spec(self, name: str, version: str | None) -> SpecRecord | None:
         async def read(session: Session) -> SpecRecord | None:
