@@ -2,7 +2,8 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
+from contextvars import ContextVar
 from itertools import chain, repeat
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
@@ -23,6 +24,9 @@ from perdure.model.typed import fit
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# Set by the test kit: the functions that run in place of activities, by name.
+replacements: ContextVar[Mapping[str, Callable[..., Any]]] = ContextVar("perdure_replacements")
 
 
 class Activity(Definition, CallOptions, Generic[P, R]):
@@ -69,14 +73,14 @@ class Activity(Definition, CallOptions, Generic[P, R]):
         self, call: PlainCall, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         attempt, timeout = 0, self.chosen_timeout or self.timeout
+        target = replacements.get({}).get(self.name, self.target)
+        is_async = inspect.iscoroutinefunction(target)
         while True:
             attempt += 1
             context = call.attempt(attempt)
             try:
                 with as_current(context):
-                    return await start_attempt(
-                        context, self.target, self.is_async, args, kwargs, timeout
-                    )
+                    return await start_attempt(context, target, is_async, args, kwargs, timeout)
             except Exception as error:
                 delay = self.policy.delay_after(error, attempt)
                 if delay is None:

@@ -1,7 +1,9 @@
 """The client's calls that reach into a run: signals, updates, queries, approvals and streams."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -117,24 +119,32 @@ class Messaging(ClientBase):
         request_id, now = dedup_id or f"{new_token():x}", (await self._open()).store.now()
         request = UpdateRequested(now, name, Raw(codec.dump(value)), request_id)
         verdict = await self._send(run_id, request, dedup_id)
-        seq, pace = 0 if verdict.outcome is Outcome.REPEATED else verdict.seq, Pace(0.1)
+        answered = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit):
+                seq = 0 if verdict.outcome is Outcome.REPEATED else verdict.seq
+                answered = await self._answer_to(run_id, request, seq)
+        if answered is None:
+            why = await self._hold_up(run_id) or "it is stored and may still take effect"
+            raise TimeoutError(f"after {limit:g}s, the update {name!r} has no answer: {why}")
+        if answered.failure is not None:
+            raise answered.failure.rebuild()
+        return _load(answered.value, handler)
+
+    async def _answer_to(self, run_id: str, request: UpdateRequested, seq: int) -> Answered:
+        pace = Pace(0.1)
         pace.news()
-        began = time.monotonic()
         while True:
             await pace.sleep()
             run, journal, seq = await self._journal(run_id, seq)
             for entry in read_entries(run_id, journal):
-                if type(entry) is Answered and entry.id == request_id:
-                    if entry.failure is not None:
-                        raise entry.failure.rebuild()
-                    return _load(entry.value, handler)
+                if type(entry) is Answered and entry.id == request.id:
+                    return entry
             if run.status is Status.SUSPENDED:
                 raise WorkflowSuspended(run_id, f"run {run_id} is suspended: {run.detail}")
             if run.status in FINISHED:
-                raise RunConflict(f"run {run_id} ended as {run.status} before the update {name!r}")
-            if limit is not None and time.monotonic() > began + limit:
-                why = await self._hold_up(run_id) or "it is stored and may still take effect"
-                raise TimeoutError(f"after {limit:g}s, the update {name!r} has no answer: {why}")
+                ended = f"run {run_id} ended as {run.status}"
+                raise RunConflict(f"{ended} before the update {request.name!r}")
 
     async def query_workflow(
         self,

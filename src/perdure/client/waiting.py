@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 import warnings
 from collections.abc import Iterable, Sequence
 from contextvars import Context
@@ -128,13 +127,13 @@ class Waiters:
 
     async def _poll_all(self) -> None:
         self._link.listen()
-        everything_at, notice_at = 0.0, time.monotonic() + _NOTICE_SECONDS
+        everything_at, notice_at = 0.0, self._loop.time() + _NOTICE_SECONDS
         try:
             while True:
                 await self._pace.sleep()
                 if not self._waiters:
                     return
-                began = time.monotonic()
+                began = self._loop.time()
                 everything = began >= everything_at
                 wanted = list(self._waiters if everything else self._unchecked)
                 self._unchecked = set()
@@ -143,10 +142,10 @@ class Waiters:
                     await self._poll(wanted[start : start + _MOST_PER_POLL])
                 if everything:
                     # However many wait, polling takes a bounded share of the time.
-                    everything_at = began + 4 * (time.monotonic() - began)
+                    everything_at = began + 4 * (self._loop.time() - began)
                 if began >= notice_at:
                     await self._notice()
-                    notice_at = began + _NOTICE_SECONDS / 2 + 20 * (time.monotonic() - began)
+                    notice_at = began + _NOTICE_SECONDS / 2 + 20 * (self._loop.time() - began)
         except Exception as error:
             self._fail(list(self._waiters), error)
         finally:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakKeyDictionary
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 Location = DatabaseUrl | ServerUrl
 _CLOSE_SECONDS = 10.0
+# Set by the test kit: where every connection goes, whatever it asks for.
+diversion: ContextVar[Location] = ContextVar("perdure_diversion")
 
 
 class LocalWorker(Protocol):
@@ -41,6 +44,8 @@ class LocalWorker(Protocol):
 
 
 async def _open_store(url: Location) -> Any:
+    if own_way := getattr(url, "open_store", None):
+        return await own_way()
     if isinstance(url, DatabaseUrl):
         from perdure.store.sql.store import SqlStore
 
@@ -89,6 +94,7 @@ class Link:
 
     @classmethod
     async def open(cls, url: Location) -> "Link":
+        url = diversion.get(url)
         links = _links.setdefault(asyncio.get_running_loop(), {})
         if url not in links:
             store = await _open_store(url)

@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, Self
@@ -38,6 +38,8 @@ class Worker:
     `run()` blocks until SIGINT or SIGTERM. `async with Worker(...)` embeds it in an application,
     whose event loop, signal handlers and garbage collector it leaves alone.
     """
+
+    _make_host: Callable[..., Host] = Host
 
     def __init__(
         self,
@@ -189,7 +191,7 @@ class Worker:
     async def _serve_on(self, link: Link, started: asyncio.Future[None]) -> None:
         task = asyncio.current_task()
         assert task is not None and self._stop is not None
-        host = self._host = Host(
+        host = self._host = self._make_host(
             link, Registry(self._registry), self._settings, lambda: task.cancelling() > 0
         )
         default = [pipelines_folder()] if self._registry is registry else []
