@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
 from functools import lru_cache
-from itertools import count
+from itertools import accumulate, count
 from typing import Any, ClassVar
 from urllib.parse import urlencode
 
@@ -28,7 +28,7 @@ _MARKS = {
     "lock": "FOR UPDATE",
     "skip": "FOR UPDATE SKIP LOCKED",
 }
-_ARRAYS = {"name": "text[]", "text": "text[]", "integer": "bigint[]", "bytes": "bytea[]"}
+_CASTS = {"name": "text", "text": "text", "integer": "bigint", "bytes": "bytea"}
 _SCHEMA_LOCK = 0x7065_7264_7572_65  # "perdure"
 # Every statement is written for an index. Left to choose, the planner picks a scan while a table
 # is empty, and a prepared statement keeps that plan as the table grows.
@@ -55,20 +55,42 @@ def translate(sql: str) -> str:
     return re.sub(r"\?", lambda _: f"${next(numbers)}", sql.format_map(_MARKS))
 
 
-def _source(table: Table[Any], columns: Sequence[str], first: int) -> str:
-    arrays = (f"${i}::{_ARRAYS[table.columns[n].type]}" for i, n in enumerate(columns, first))
-    return f"unnest({', '.join(arrays)}) AS v({', '.join(f'c{i}' for i in range(len(columns)))})"
+def _source(table: Table[Any], columns: Sequence[str], first: int, single: bool) -> str:
+    """Rows come as one array for each column. A single row comes plain, which is faster."""
+    casts = [f"${i}::{_CASTS[table.columns[n].type]}" for i, n in enumerate(columns, first)]
+    rows = f"(VALUES ({', '.join(casts)}))" if single else f"unnest({'[], '.join(casts)}[])"
+    return f"{rows} AS v({', '.join(f'c{i}' for i in range(len(columns)))})"
+
+
+def _change_sql(shape: Shape, first: int, single: bool, condition: str) -> str:
+    verb, table, columns = shape
+    source = _source(table, columns, first, single)
+    if verb.startswith("insert"):
+        sql = f"INSERT INTO {table.name} SELECT * FROM {source} WHERE {condition}"
+        others = [f"{name} = excluded.{name}" for name in columns if name not in table.key]
+        if verb == "insert or replace" and others:
+            return f"{sql} ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {', '.join(others)}"
+        return sql if verb == "insert" else f"{sql} ON CONFLICT DO NOTHING"
+    match = " AND ".join([*(f"t.{name} = v.c{i}" for i, name in enumerate(table.key)), condition])
+    if verb == "delete":
+        return f"DELETE FROM {table.name} t USING {source} WHERE {match}"
+    sets = ", ".join(f"{name} = v.c{i}" for i, name in enumerate(columns) if i > 1)
+    return f"UPDATE {table.name} t SET {sets} FROM {source} WHERE {match}"
 
 
 @lru_cache(maxsize=512)
-def _merged_sql(shapes: tuple[Shape, ...]) -> str:
+def _merged_sql(shapes: tuple[Shape, ...], single: bool) -> str:
     """All changes as one statement, which makes them only if every updated row still matches."""
-    starts = [1]
-    for _, _, columns in shapes:
-        starts.append(starts[-1] + len(columns))
-    updated = [(start, s[1]) for start, s in zip(starts, shapes, strict=False) if s[0] == "update"]
-    check = "SELECT true AS ok"
-    if updated:
+    starts = accumulate((len(columns) for _, _, columns in shapes), initial=1)
+    changes = dict(zip(starts, shapes, strict=False))
+    updated = [(start, shape[1]) for start, shape in changes.items() if shape[0] == "update"]
+    if not updated:
+        check = "SELECT true AS ok"
+    elif single:  # the one update is its own check
+        start = updated[0][0]
+        update = _change_sql(changes.pop(start), start, single, "t.rev = v.c1")
+        check = f"{update} RETURNING true AS ok"
+    else:
         ids = " || ".join(f"${start}::text[]" for start, _ in updated)
         revs = " || ".join(f"${start + 1}::bigint[]" for start, _ in updated)
         # In the order of their ids, as all other transactions lock them.
@@ -78,25 +100,10 @@ def _merged_sql(shapes: tuple[Shape, ...]) -> str:
             f"LATERAL (SELECT 1 FROM {updated[0][1].name} t WHERE t.id = u.id AND t.rev = u.rev "
             "FOR UPDATE) locked"
         )
-    parts = [f"unchanged AS MATERIALIZED ({check})"]
-    for start, (verb, table, columns) in zip(starts, shapes, strict=False):
-        source, go = _source(table, columns, start), "(SELECT ok FROM unchanged)"
-        if verb.startswith("insert"):
-            sql = f"INSERT INTO {table.name} SELECT * FROM {source} WHERE {go}"
-            others = [f"{name} = excluded.{name}" for name in columns if name not in table.key]
-            if verb == "insert or replace" and others:
-                sql += f" ON CONFLICT ({', '.join(table.key)}) DO UPDATE SET {', '.join(others)}"
-            elif verb != "insert":
-                sql += " ON CONFLICT DO NOTHING"
-        else:
-            match = " AND ".join(f"t.{name} = v.c{i}" for i, name in enumerate(table.key))
-            match += f" AND {go}"
-            if verb == "delete":
-                sql = f"DELETE FROM {table.name} t USING {source} WHERE {match}"
-            else:
-                sets = ", ".join(f"{name} = v.c{i}" for i, name in enumerate(columns) if i > 1)
-                sql = f"UPDATE {table.name} t SET {sets} FROM {source} WHERE {match}"
-        parts.append(f"change{start} AS ({sql})")
+    parts = [f"unchanged AS MATERIALIZED ({check})"] + [
+        f"change{start} AS ({_change_sql(shape, start, single, '(SELECT ok FROM unchanged)')})"
+        for start, shape in changes.items()
+    ]
     return f"WITH {', '.join(parts)} SELECT ok FROM unchanged"
 
 
@@ -127,11 +134,17 @@ class PostgresSession(ServerSession):
         return int(matched) if matched.isdigit() else 0
 
     async def apply(self, changes: Sequence[Change]) -> None:
-        if changes:
-            sql = _merged_sql(tuple([change.shape for change in changes]))
-            arrays = [column for change in changes for column in zip(*change.rows, strict=True)]
-            if not await self.connection.fetchval(sql, *arrays):
-                raise Stale
+        if not changes:
+            return
+        rows = [change.rows[0] for change in changes if len(change.rows) == 1]
+        single = len(rows) == len(changes) and [c.verb for c in changes].count("update") < 2
+        if single:
+            values = [value for row in rows for value in row]
+        else:
+            values = [column for change in changes for column in zip(*change.rows, strict=True)]
+        sql = _merged_sql(tuple([change.shape for change in changes]), single)
+        if not await self.connection.fetchval(sql, *values):
+            raise Stale
 
     async def lock_schema(self) -> None:
         await self.execute(f"SELECT pg_advisory_xact_lock({_SCHEMA_LOCK})")
