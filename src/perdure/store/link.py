@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from perdure.model.extras import needs_extra
 from perdure.model.journal import Created, Entry
-from perdure.model.records import Lane, NewRun, News
+from perdure.model.records import Lane, Mail, NewRun, News
 from perdure.store.batcher import Batcher, Done
 from perdure.store.interface import Store
 from perdure.store.url import DatabaseUrl, ServerUrl
@@ -32,6 +32,9 @@ class LocalWorker(Protocol):
         """Store a new run as already held, if there is room for it."""
 
     def holds(self, run_id: str) -> bool: ...
+
+    def receive(self, worker_id: str, mail: Mail) -> bool:
+        """Take mail that has just been stored, if it is for this worker."""
 
     def wake(self) -> None: ...
 
@@ -71,6 +74,7 @@ class Link:
         self.news_watchers: list[Callable[[News], None]] = []
         if self.remote is None:
             store.tell_own_stop = partial(self._pass_on, "stop")
+            store.hand_over = lambda *mail: any(worker.receive(*mail) for worker in self.workers)
         self._users = 0
 
     def listen(self) -> None:

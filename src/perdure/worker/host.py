@@ -13,7 +13,7 @@ from perdure.authoring.definition import Definition
 from perdure.authoring.registry import Registry
 from perdure.authoring.registry import registry as imported
 from perdure.core.command import Command
-from perdure.core.execution import Execution, Interrupted
+from perdure.core.execution import AT_ONCE, Execution, Interrupted
 from perdure.model.journal import Created, Entry, encode_entries
 from perdure.model.records import (
     DONE,
@@ -21,6 +21,7 @@ from perdure.model.records import (
     Claim,
     DefinitionKind,
     Lane,
+    Mail,
     NewRun,
     Verdict,
     first_turn,
@@ -63,7 +64,7 @@ class Host:
         # Runs that may be killing workers, with when each came and its strikes.
         self.suspects: dict[HotRun, tuple[float, int]] = {}
         # All mail that was sent before this time has been read.
-        self.mail_checked_at = 0
+        self.mail_checked_at = AT_ONCE
         self.awaiting_mail_check: list[HotRun] = []
         # The kinds of run that are waiting in the store for lack of room here.
         self.starved: set[DefinitionKind] = set()
@@ -206,6 +207,12 @@ class Host:
 
     def holds(self, run_id: str) -> bool:
         return run_id in self.runs
+
+    def receive(self, worker_id: str, mail: Mail) -> bool:
+        if worker_id != self.worker_id or (run := self.runs.get(mail.run_id)) is None:
+            return False
+        run.receive(mail)
+        return True
 
     def wake(self) -> None:
         self.pace.wake()

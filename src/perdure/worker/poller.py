@@ -117,8 +117,7 @@ class Poller:
         try:
             outlook = await self._store.poll(host.worker_id, self._offer)
             for mail in outlook.mail:
-                if run := host.runs.get(mail.run_id):
-                    run.receive(mail)
+                if host.receive(host.worker_id, mail):
                     host.pace.news()
             host.mail_checked_at = max(host.mail_checked_at, outlook.at)
         finally:

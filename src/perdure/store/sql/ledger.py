@@ -12,6 +12,7 @@ from perdure.model.records import (
     PART_BYTES,
     SUSPECT_STRIKES,
     Lane,
+    Mail,
     NewRun,
     lane_id,
     new_token,
@@ -66,6 +67,8 @@ class Ledger:
         self.new_lanes: dict[int, Lane] = {}
         # Whether there is now something for a worker to do, or for a waiting client to read.
         self.has_work = self.has_stops = False
+        # For held runs: the holder, and all that its next poll would read.
+        self.mail: list[tuple[str, Mail]] = []
         self._stored_lanes = stored_lanes
         self._clear()
 
@@ -235,12 +238,16 @@ class Ledger:
 
     def post(self, run: RunRow, message: bytes) -> None:
         """Put a journal line in the run's inbox. An empty one only makes its worker look."""
-        for part in split(message):
-            self.add(INBOX, run.id, run.mail_sent, part)
-            run.mail_sent += 1
-        run.mail_sent += not message
+        parts = list(enumerate(split(message), run.mail_sent))
+        is_only = run.mail_sent == run.mail_taken
+        for seq, part in parts:
+            self.add(INBOX, run.id, seq, part)
+        run.mail_sent += len(parts) + (not message)
         self.changed[run.id] = run
-        self.has_work = True
+        if run.owner is not None and is_only and message and run.cancel_at is None:
+            self.mail.append((run.owner, Mail(run.id, parts, run.mail_sent, None)))
+        else:
+            self.has_work = True
         if run.owner is None and run.status == WAITING:
             self.release(run, WAITING, run.due_at)
 

@@ -9,7 +9,7 @@ from typing import Self
 
 from perdure.model.errors import PerdureError, StoreError, StoreUnavailable
 from perdure.model.extras import needs_extra
-from perdure.model.records import DONE, News, Verdict, Write
+from perdure.model.records import DONE, Mail, News, Verdict, Write
 from perdure.store.sql.dialect import Database, Session, T, Work
 from perdure.store.sql.ledger import Ledger, NeedsLocks
 from perdure.store.sql.migrate import is_current, migrate
@@ -45,6 +45,7 @@ class Transactions:
         # The rows of the runs that this process holds, as it last wrote them.
         self._remembered: dict[str, RunRow] = {}
         self.tell_own_stop: Callable[[], None] = lambda: None
+        self.hand_over: Callable[[str, Mail], bool] = lambda *_: False
         self._tell: Callable[[News], None] = lambda _: None
 
     @classmethod
@@ -127,7 +128,8 @@ class Transactions:
                 remembered[run_id] = run
             else:
                 remembered.pop(run_id, None)
-        if ledger.has_work:
+        undelivered = [mail for mail in ledger.mail if not self.hand_over(*mail)]
+        if ledger.has_work or undelivered:
             self._announce_work()
         if ledger.has_stops:
             self.tell_own_stop()
