@@ -27,6 +27,10 @@ def test_a_failed_run_ends_with_a_table_and_a_log_and_resumes_with_no_worker(cli
     assert done.stdout == ""
     table = re.findall(r"^[\d ]+ ([abc]) +([A-Z]+) ", done.stderr, re.MULTILINE)
     assert table == [("a", "SUCCESS"), ("b", "FAILED"), ("c", "SKIPPED")]
+    assert re.findall(r"activity_(completed a|failed b)", done.stderr) == [
+        "completed a",
+        "failed b",
+    ]
     assert "\n  100\n" in done.stderr
     assert "\n  50\n" not in done.stderr
     assert "\x1b" not in done.stderr + cli("logs", "r").stdout

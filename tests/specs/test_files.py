@@ -140,6 +140,8 @@ LOOP = {"name": "loop", "for_each": [1], "steps": ONE}
         ("", "the file is empty"),
         ("- a", "must be a mapping"),
         ("name: p\nsteps:\n\t- a", "not tabs"),
+        ("name:\xa0p\nsteps: []", "no-break spaces"),
+        ("```yaml\nname: p", "leave out the ```"),
         ("name: p\n---\nname: q", "one pipeline"),
         ("name: caf\xe9".encode("latin-1"), "UTF-8"),
         ("name: p\nsteps:\n  - name: a\n    run: ! grep x y", "put the value in quotes"),

@@ -1,10 +1,12 @@
 """What `perdure run` does for a pipeline file. Only that loads this module, and YAML with it."""
 
+import asyncio
 import os
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
+from typing import Any
 
-from perdure import Client, DefinitionInfo, RunStatus, Status
+from perdure import Client, DefinitionInfo, Event, RunStatus, Status
 from perdure.authoring.definition import Definition
 from perdure.authoring.registry import registry
 from perdure.cli.output import note, printable, shorten
@@ -55,6 +57,30 @@ class PipelineFile:
             note(printable(changed))
         registry.add(definition)
         return definition
+
+    @staticmethod
+    async def watch(client: Client, run_id: str) -> AsyncIterator[list[Event]]:
+        """Like `watch_workflow`, but it ends with the run and not at the next poll after that."""
+        batches = client.watch_workflow(run_id)
+        told = len(first := await anext(batches))
+        yield first
+        ended = asyncio.ensure_future(client.get_workflow_result(run_id))
+        waits: list[asyncio.Future[Any]] = [ended]
+        try:
+            while True:
+                waits[1:] = [batch := asyncio.ensure_future(anext(batches, None))]
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+                if not batch.done():
+                    break
+                if (events := batch.result()) is None:
+                    return
+                told += len(events)
+                yield events
+        finally:
+            for each in waits:
+                each.cancel()
+            await asyncio.gather(*waits, return_exceptions=True)
+        yield (await client.get_workflow_events(run_id))[told:]
 
     async def show_summary(self, client: Client, run_id: str) -> None:
         steps = (await client.get_workflow_status(run_id)).steps

@@ -12,6 +12,11 @@ from msgspec import Struct
 MAX_BYTES = 8 * 1024 * 1024
 MAX_NODES = 2_000_000
 MAX_DEPTH = 64
+_HINTS = {
+    b"```": "leave out the ``` lines",
+    "\N{NO-BREAK SPACE}".encode(): "replace the no-break spaces with plain ones",
+    b"\t": "indent with spaces, not tabs",
+}
 _TAGS = {None, *(f"tag:yaml.org,2002:{t}" for t in ("str", "int", "float", "bool", "map", "seq"))}
 
 
@@ -59,8 +64,8 @@ class Document:
             roots = [self._value(next(self._events), 0) for _ in starts]
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            text = data.splitlines()[line - 1 : line]
-            advice = " (indent with spaces, not tabs)" if text and b"\t" in text[0] else ""
+            near = b"".join(data.splitlines()[max(line - 2, 0) : line])
+            advice = next((f" ({hint})" for mark, hint in _HINTS.items() if mark in near), "")
             raise Unreadable(line, f"this is not valid YAML: {error.problem}{advice}") from None
         except yaml.reader.ReaderError as error:
             line = data.count(b"\n", 0, error.position) + 1

@@ -90,7 +90,7 @@ async def _run(
 
     began = time.monotonic()
     if earlier is None or earlier.status not in STOPPED:
-        batches = client.watch_workflow(run_id)
+        batches = pipeline.watch(client, run_id) if pipeline else client.watch_workflow(run_id)
         if earlier is not None:
             await anext(batches)
             note(f"Going on with run {run_id} of {definition.name}.")
