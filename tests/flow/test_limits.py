@@ -14,6 +14,7 @@ from perdure import (
     Worker,
     activity,
     current_activity,
+    remote_activity,
     workflow,
 )
 from tests.support.waiting import eventually, reaches
@@ -266,3 +267,21 @@ async def test_a_child_or_step_that_names_its_parents_queue_needs_no_second_slot
 
     await client.set_queue_limits("q", Limits(concurrency=1))
     assert await client.run_workflow(parent, timeout=20) == 2
+
+
+async def test_a_call_by_name_keeps_the_limit_of_the_queue_that_its_activity_declares(db_url):
+    meter = Meter(opens_at=2)
+
+    @activity(queue="gpu")
+    async def render(key: str):
+        await meter.measure(key)
+
+    @workflow
+    async def film():
+        await asyncio.gather(*map(remote_activity("render"), "abcdef"))
+
+    async with Client(db_url) as client:
+        await client.set_queue_limits("gpu", Limits(concurrency=2))
+        async with Worker(db_url).register([], [render]), Worker(db_url).register([film]):
+            await client.run_workflow(film, timeout=30)
+    assert meter.most["all"] == 2

@@ -183,3 +183,17 @@ async def test_a_child_that_is_run_again_gets_its_signals_again(client):
     await client.resume_workflow(run_id, "echo")
 
     assert await client.get_workflow_result(run_id, timeout=30) != first
+
+
+async def test_a_child_by_name_gets_the_version_and_queue_that_its_worker_registered(db_url):
+    @workflow(version=2, queue="far")
+    async def elsewhere(x: int) -> int:
+        return x + 1
+
+    @workflow
+    async def parent(ctx) -> int:
+        return await (await ctx.start_child("elsewhere", {"x": 1}))
+
+    far = Worker(db_url, queues=["far"]).register([elsewhere])
+    async with far, Worker(db_url).register([parent]), Client(db_url) as client:
+        assert await client.run_workflow(parent, timeout=30) == 2

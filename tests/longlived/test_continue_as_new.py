@@ -89,3 +89,19 @@ async def test_a_signal_behind_a_cancel_does_not_hide_it(sqlite_url, world):
         await asyncio.gather(client.cancel_workflow(run_id), client.signal_workflow(run_id, "x"))
         async with Worker(sqlite_url):
             await reaches(client, run_id, "CANCELLED")
+
+
+async def test_searchable_values_are_kept_and_declared_ones_follow_the_new_input(sqlite_client):
+    @workflow(searchable=["page", "cursor"])
+    async def pages(ctx, page: int, cursor: str | None = None) -> None:
+        if page == 1:
+            ctx.set_searchable(tenant="a")
+        if page < 3:
+            ctx.continue_as_new({"page": page + 1})
+
+    client = sqlite_client
+    await client.run_workflow(pages, {"page": 1, "cursor": "x"}, run_id="r")
+
+    assert (await client.get_workflow_status("r")).searchable == {"page": "3", "tenant": "a"}
+    assert len(await client.list_workflows(search={"tenant": "a", "page": 3})) == 1
+    assert not await client.list_workflows(search={"cursor": "x"})

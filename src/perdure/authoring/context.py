@@ -262,9 +262,16 @@ class WorkflowContext:
 
     def continue_as_new(self, input_data: Any = None) -> NoReturn:
         """Start over with an empty journal, keeping the id, unread signals and the stream."""
-        raise ContinueAsNew(
-            codec.dump(self._definition.check_input(as_object("the input", input_data)))
-        )
+        checked = self._definition.check_input(as_object("the input", input_data))
+        stored = codec.dump(checked)
+        if declared := self._definition.searchable:
+            self.set_searchable(**dict.fromkeys(declared) | self._definition.search_values(checked))
+        raise ContinueAsNew(stored)
+
+    @cached_property
+    def indexed(self) -> dict[str, str | None]:
+        """The searchable values as they are now, which the next generation starts with."""
+        return dict(self._execution.created.searchable or {})
 
     def set_searchable(self, /, **values: Any) -> None:
         """Values that the run can be listed by. None removes one."""
@@ -272,6 +279,7 @@ class WorkflowContext:
             check_name("a searchable name", name): None if value is None else search_text(value)
             for name, value in values.items()
         }
+        self.indexed.update(texts)
         note = Indexed(self._execution.now, texts)
         self._execution.record(note)
         self._execution.send(note)

@@ -44,7 +44,7 @@ from perdure.specs.model import Spec
 from perdure.store.link import Link
 from perdure.store.remote.protocol import method
 
-_READS = "get_run list_runs held_up gates read_stream voided skips definitions first_entry progress"
+_READS = "get_run list_runs held_up gates read_stream voided skips first_entry progress"
 _WORK = "register heartbeat poll claim admit fire specs_in_use held reload release reap retire"
 # Those that any key may call decide by its role, below.
 RULES = {
@@ -54,7 +54,7 @@ RULES = {
     **dict.fromkeys(["backfill", "start_debounced"], Need.ACT),
     **dict.fromkeys(["keys", "add_key", "revoke_key"], Need.ADMINISTER),
     **dict.fromkeys(["peers", "limits", "get_spec", "read_journal", "commit"], Need.ANY_KEY),
-    **dict.fromkeys(["put_schedules", "set_limits", "put_spec"], Need.ANY_KEY),
+    **dict.fromkeys(["definitions", "put_schedules", "set_limits", "put_spec"], Need.ANY_KEY),
 }
 
 

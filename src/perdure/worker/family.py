@@ -33,11 +33,14 @@ from perdure.model.outcomes import report
 from perdure.model.records import (
     BORROWS_QUEUE,
     DECLARED_QUEUE,
+    DEFAULT_QUEUE,
     KEYED,
+    DefinitionInfo,
     Effects,
     Lane,
     NewRun,
     Tie,
+    Turn,
     first_turn,
     new_token,
 )
@@ -51,6 +54,12 @@ if TYPE_CHECKING:
 class _Leased(NamedTuple):
     run: "HotRun"
     journal: bytes
+
+
+class _Unknown(NamedTuple):
+    start: Turn
+    entries: list[Entry]
+    chosen_queue: str | None
 
 
 def reports_for(created: Created, run_id: str, entries: list[Entry]) -> Effects | None:
@@ -83,6 +92,8 @@ class Family:
         self._is_requested = False
         self._effects = Effects()
         self._leased: list[_Leased] = []
+        # Starts by a name whose code is not here. `look_up` completes them before they are stored.
+        self.unknown: list[_Unknown] = []
 
     def recall(self, history: History) -> None:
         """Before the run is restored."""
@@ -145,10 +156,16 @@ class Family:
         new.root, new.parent, new.parent_step, new.tie = parent.root, self._run_id, step, tie
         # Someone who resumes a run resumes its children too. Its automatic retry only retries them.
         resumes = self._is_requested and earlier is not None and earlier.child == child_id
-        journal = encode_entries([child, ResumeRequested(now)] if resumes else [child])
+        entries: list[Entry] = [child, ResumeRequested(now)] if resumes else [child]
+        journal = encode_entries(entries)
         if new.fresh and (leased := self._host.lease(child_id, new, child.origin)):
             self._leased.append(_Leased(leased[0], journal))
-        self._effects.children.append(first_turn(child_id, new, journal, now))
+        self._effects.children.append(start := first_turn(child_id, new, journal, now))
+        if type(call) is ChildCall:
+            if not (call.definition or self._host.registry.find("workflow", call.name)):
+                self.unknown.append(_Unknown(start, entries, call.queue))
+        elif lane.queue == DECLARED_QUEUE and self._host.limited:  # its queue may have a limit
+            self.unknown.append(_Unknown(start, entries, None))
         self._delegated[step] = Delegated(now, step, child_id, tie is Tie.DETACHED)
         execution.deliver(self._delegated[step])
 
@@ -156,12 +173,34 @@ class Family:
         child.input, child.searchable = Raw(call.input), call.searchable
         known = call.definition or self._host.registry.find("workflow", call.name)
         queue = call.queue or (known and known.queue) or self._lane.queue
-        # Its parent holds a slot of their queue while it waits, so it must not need another.
-        flow = BORROWS_QUEUE if queue == self._lane.queue and not detached else 0
+        flow = self._borrowing(queue, detached)
         if known is None:
             return Lane("workflow", call.name, "", queue, self._lane.priority, flow)
         child.origin, child.masked = known.origin, known.masked
         return Lane(known.kind, known.name, known.version, queue, self._lane.priority, flow)
+
+    def _borrowing(self, queue: str, detached: bool) -> int:
+        """A parent holds a slot of its queue while it waits, so its child must not need another."""
+        return BORROWS_QUEUE if queue == self._lane.queue and not detached else 0
+
+    async def look_up(self) -> None:
+        """Give unknown starts the version, queue and masks that other workers have registered."""
+        latest: dict[tuple[str, str], DefinitionInfo] = {}
+        for name in {start.new.lane.name for start, _, _ in self.unknown if start.new}:
+            latest |= {(d.kind, name): d for d in await self._host.link.store.definitions(name)}
+        unknown, self.unknown = self.unknown, []
+        for start, entries, chosen_queue in unknown:
+            new, child = start.new, entries[0]
+            assert new is not None and type(child) is Created
+            if (info := latest.get((new.lane.kind, new.lane.name))) is None:
+                continue
+            # Like a child whose code is here, one that declares no queue stays on its parent's.
+            is_plain = info.kind == "workflow" and info.queue == DEFAULT_QUEUE
+            queue = chosen_queue or (self._lane.queue if is_plain else info.queue)
+            flow = new.lane.flow & KEYED | self._borrowing(queue, new.tie is Tie.DETACHED)
+            new.lane = Lane(info.kind, info.name, info.version, queue, new.lane.priority, flow)
+            child.masked = info.masked
+            start.body = encode_entries(entries)
 
     def _describe_step(self, command: Command, key: str, child: Created) -> Lane:
         callee: CallOptions
@@ -177,7 +216,7 @@ class Family:
         known = self._host.registry.find("activity", callee.name, "", child.origin)
         queue = callee.queue or (known and known.queue) or DECLARED_QUEUE
         child.key = self._created.key
-        flow = (KEYED if child.key else 0) | (BORROWS_QUEUE if queue == self._lane.queue else 0)
+        flow = (KEYED if child.key else 0) | self._borrowing(queue, False)
         return Lane("activity", callee.name, "", queue, self._lane.priority, flow)
 
     def effects(self, entries: list[Entry]) -> Effects | None:

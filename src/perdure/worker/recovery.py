@@ -57,7 +57,8 @@ def goes_back(history: History) -> bool:
 def next_generation(execution: Execution, ended: Ended, now: int) -> bytes:
     """The journal with which a run continues as new."""
     old = execution.created
-    created = replace(old, at=now, input=ended.value, seed=new_token(), searchable=None)
+    kept = {name: text for name, text in execution.context.indexed.items() if text is not None}
+    created = replace(old, at=now, input=ended.value, seed=new_token(), searchable=kept or None)
     created.last_step = execution.last_step
     return encode_entries([created, *execution.context.unread()])
 

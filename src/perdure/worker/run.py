@@ -326,6 +326,20 @@ class HotRun(Driver):
             self._new[0] if self._new else None,
             effects,
         )
+        if self._family is not None and self._family.unknown:
+            self._host.spawn(self._look_up_first(self._family, turn))
+        else:
+            self._host.link.batcher.submit(turn, self._committed)
+
+    async def _look_up_first(self, family: Family, turn: Turn) -> None:
+        while family.unknown:
+            try:
+                await family.look_up()
+            except Exception as error:
+                if not isinstance(error, StoreUnavailable) or self._gone or turn.new:
+                    family.unknown = []
+                    self._committed(error)
+                    return
         self._host.link.batcher.submit(turn, self._committed)
 
     # After the commit
