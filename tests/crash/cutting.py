@@ -1,13 +1,12 @@
 """A real worker that can be cut off at a commit. All reaching into the engine is in this file."""
 
 import asyncio
-from dataclasses import dataclass
 from enum import Enum
 
 from perdure import Client, StoreUnavailable, Worker
 from perdure.model.records import Outcome, Turn
 from perdure.store.link import Link
-from perdure.store.url import DatabaseUrl
+from perdure.testing.database import UnsharedUrl
 from tests.crash.programs import defined
 
 
@@ -15,14 +14,6 @@ class Cut(Enum):
     BEFORE = "frozen just before the commit"
     AFTER = "frozen just after the commit, whose reply is lost"
     REPLY_LOST = "the commit's reply is lost, and the worker carries on"
-
-
-@dataclass(frozen=True, eq=False)
-class UnsharedUrl(DatabaseUrl):
-    """Equal to no other URL, so that its worker has connections of its own, as a process would."""
-
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
 
 
 class CutWorker:

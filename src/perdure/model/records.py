@@ -1,9 +1,9 @@
 """What clients and workers exchange with a store."""
 
-import os
 from enum import IntEnum
 from functools import lru_cache
 from hashlib import sha256
+from os import urandom
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
@@ -30,7 +30,7 @@ LAST_CHANCE = MAX_STRIKES - 1
 
 def new_token() -> int:
     """Random and not counted, since a counter can repeat after a database fails over."""
-    return int.from_bytes(os.urandom(8)) >> 2 | 1
+    return int.from_bytes(urandom(8)) >> 2 | 1
 
 
 # The bits of a lane's `flow`.
