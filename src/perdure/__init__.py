@@ -20,6 +20,7 @@ from perdure.model.errors import (
     ActivityAborted,
     BusinessError,
     DeterminismWarning,
+    Divergence,
     InvalidArguments,
     InvalidInput,
     JournalTooLong,
@@ -65,6 +66,7 @@ from perdure.model.views import (
 )
 
 if TYPE_CHECKING:
+    from perdure.client.replaying import Replayed, replay
     from perdure.client.sync import SyncClient
     from perdure.specs.builder import SpecBuilder
     from perdure.specs.checks import InvalidSpec
@@ -84,6 +86,7 @@ __all__ = [
     "Decision",
     "DefinitionInfo",
     "DeterminismWarning",
+    "Divergence",
     "Event",
     "InvalidArguments",
     "InvalidInput",
@@ -99,6 +102,7 @@ __all__ = [
     "PerdureError",
     "RemoteActivity",
     "RemoteError",
+    "Replayed",
     "RetryPolicy",
     "Role",
     "RunConflict",
@@ -135,6 +139,7 @@ __all__ = [
     "current_context",
     "query",
     "remote_activity",
+    "replay",
     "schedule",
     "signal",
     "update",
@@ -145,6 +150,8 @@ logging.getLogger("perdure").addHandler(logging.NullHandler())
 
 _LOADED_ON_USE = {
     "InvalidSpec": "perdure.specs.checks",
+    "Replayed": "perdure.client.replaying",
+    "replay": "perdure.client.replaying",
     "Spec": "perdure.specs.model",
     "SpecBuilder": "perdure.specs.builder",
     "SyncClient": "perdure.client.sync",

@@ -11,6 +11,7 @@ from perdure.cli.options import location_options
 from perdure.cli.output import note, printable
 from perdure.cli.verbs import (
     control,
+    deploys,
     history,
     inspect,
     keys,
@@ -34,6 +35,9 @@ VERBS = [
     inspect.status,
     inspect.events,
     why.why,
+    deploys.check,
+    deploys.export,
+    deploys.replay,
     history.list_runs,
     history.workflows,
     history.workers,

@@ -52,7 +52,12 @@ def note(text: str) -> None:
 
 
 def as_json_text(value: Any, indent: int | None = None) -> str:
-    text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False, indent=indent)
+    return json_for_terminal(
+        json.dumps(msgspec.to_builtins(value), ensure_ascii=False, indent=indent)
+    )
+
+
+def json_for_terminal(text: str) -> str:
     return _UNSAFE.sub(lambda found: "\n" if found[0] == "\n" else json.dumps(found[0])[1:-1], text)
 
 

@@ -9,6 +9,7 @@ from perdure.authoring.workflow import Workflow
 from perdure.client import describing, starting
 from perdure.client.base import definition_for, read_entries
 from perdure.client.events import Trail
+from perdure.client.exporting import Exporting
 from perdure.client.forking import forked_journal
 from perdure.client.keys import Keys
 from perdure.client.messaging import Messaging
@@ -46,7 +47,7 @@ from perdure.store.link import Pace
 R = TypeVar("R")
 
 
-class Client(Keys, Messaging, Scheduling, Specs, Why):
+class Client(Exporting, Keys, Messaging, Scheduling, Specs, Why):
     """Use it as `async with Client() as client`. With `auto_start_worker`, it also serves runs."""
 
     # Starting

@@ -147,6 +147,7 @@ class SyncClient:
     get_workflow_result = _blocking(Client.get_workflow_result)
     get_workflow_status = _blocking(Client.get_workflow_status)
     get_workflow_events = _blocking(Client.get_workflow_events)
+    export_workflow = _blocking(Client.export_workflow)
     why = _blocking(Client.why)
     watch_workflow = _iterating(Client.watch_workflow)
     signal_workflow = _blocking(Client.signal_workflow)

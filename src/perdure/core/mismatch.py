@@ -12,6 +12,23 @@ from perdure.model.journal import Called
 class Mismatch(Exception):
     """The code does not repeat what the journal recorded."""
 
+    where = ""
+    # In words that hold for every run that differs in the same way.
+    cause = "it cannot be taken back"
+    # What this run recorded, and what the code does now.
+    sides = ""
+
+    @classmethod
+    def at(cls, where: str, cause: str, was: str, now: str, advice: str = "") -> "Mismatch":
+        where = where or "the end of the workflow"
+        mismatch = cls(
+            f"the workflow no longer does what this run recorded, at {where}.\n"
+            f"  Recorded: {was}\n  Now: it {now}{advice}"
+        )
+        mismatch.where, mismatch.cause = where, cause
+        mismatch.sides = f"Recorded: {was}\nNow: it {now}"
+        return mismatch
+
 
 def explain(
     run_id: str,
@@ -21,7 +38,7 @@ def explain(
     following: Called | None,
 ) -> Mismatch:
     """`following` is the next recorded call, for when the code asks for one more than before."""
-    where = (asked and asked.where) or _position(main) or "the end of the workflow"
+    where = (asked and asked.where) or position(main)
     culprit = recorded or following
     if recorded:
         was = f"{describe(recorded)} as step {recorded.step}"
@@ -36,14 +53,22 @@ def explain(
             f"; or keep this code and run `perdure resume {run_id} --from {culprit.step}`, which "
             f"runs step {culprit.step} and what depends on it again"
         )
-    return Mismatch(
-        f"the workflow no longer does what this run recorded, at {where}.\n"
-        f"  Recorded: {was}\n"
-        f"  Now: it {now}\n"
-        "  Why: its code changed, or it depends on something that varies, such as the clock, "
+    advice = (
+        "\n  Why: its code changed, or it depends on something that varies, such as the clock, "
         "random numbers or a global. No step was run.\n"
         f"  To go on: {way_out}."
     )
+    return Mismatch.at(where, _cause(asked, recorded), was, now, advice)
+
+
+def _cause(asked: Command | None, recorded: Called | None) -> str:
+    if asked is None:
+        return f"it no longer calls {recorded.name if recorded else 'what it did'}"
+    if recorded is None:
+        return f"it has a new call of {asked.name}"
+    if (asked.kind, asked.name) == (recorded.kind, recorded.name):
+        return f"it calls {asked.name} with other arguments"
+    return f"it calls {asked.name} in place of {recorded.name}"
 
 
 def _instead(main: Task) -> str:
@@ -56,7 +81,7 @@ def _instead(main: Task) -> str:
     return "returns without asking for it"
 
 
-def _position(main: Task) -> str:
+def position(main: Task) -> str:
     """The innermost line of the user's code at which the workflow waits or has raised."""
     lines = []
     if not main.done():

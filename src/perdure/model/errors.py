@@ -46,6 +46,10 @@ class ScheduleNotFound(PerdureError, LookupError):
         self.schedule_id = schedule_id
 
 
+class Divergence(PerdureError):
+    """The code does not repeat what an exported run recorded."""
+
+
 class RunConflict(PerdureError):
     """The request does not fit the run as it is stored."""
 

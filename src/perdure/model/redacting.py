@@ -1,5 +1,6 @@
 """Journal entries without their run's secrets, for those who may see a run but do not run it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -7,7 +8,12 @@ from msgspec import Raw, Struct
 
 from perdure.model import codec
 from perdure.model.journal import Created, Entry, decode_entries, encode_entries
-from perdure.model.masking import MASK, Metadata
+from perdure.model.masking import MASK, Metadata, WithHidden
+
+_SECRET = b'{"$":"secret"'
+# Fields that may quote a value. Names, ids and digests must stay as they are.
+_TEXTS = {"message", "traceback", "summary", "preview", "reason", "error", "key"}
+_INDEXED = {"searchable", "values"}
 
 
 def mask_start(created: Created, metadata: Metadata) -> None:
@@ -22,6 +28,22 @@ def redact(journal: bytes, metadata: Metadata) -> bytes:
     if not metadata:
         return journal
     return encode_entries([_entry(entry, metadata) for entry in decode_entries(journal)])
+
+
+def with_secrets(metadata: Metadata, journal: bytes) -> Metadata:
+    """Also hides what the journal holds in secret types, such as pydantic's `SecretStr`."""
+    if _SECRET not in journal:
+        return metadata
+    stored = set(_secrets(msgspec.json.Decoder().decode_lines(journal)))
+    return WithHidden(metadata, [*metadata.hidden, *map(codec.load, stored)])
+
+
+def _secrets(value: Any) -> Iterator[bytes]:
+    if isinstance(value, dict) and value.get("$") == "secret":
+        yield msgspec.json.encode(value["v"])
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _secrets(item)
 
 
 def _entry(entry: Entry, metadata: Metadata) -> Entry:
@@ -39,8 +61,10 @@ def _struct(value: Struct, metadata: Metadata) -> Any:
             changes[name] = Raw(msgspec.json.encode(_json(msgspec.json.decode(field), metadata)))
         elif isinstance(field, Struct):
             changes[name] = _struct(field, metadata)
-        elif name in ("message", "traceback"):  # all other text was scrubbed as it was written
+        elif field and name in _TEXTS:
             changes[name] = metadata.scrub(field)
+        elif field and name in _INDEXED:
+            changes[name] = _json(field, metadata)
     return msgspec.structs.replace(value, **changes)
 
 
@@ -48,7 +72,14 @@ def _json(value: Any, metadata: Metadata) -> Any:
     if isinstance(value, list):
         return [_json(item, metadata) for item in value]
     if isinstance(value, dict):
-        scrubbed = {k: v if k in ("$", "class") else _json(v, metadata) for k, v in value.items()}
+        if value.get("$") == "secret" and metadata.hidden:
+            return value | {"v": MASK}
+        scrubbed = {
+            k if "$" in value else metadata.scrub(k): v
+            if k in ("$", "class")
+            else _json(v, metadata)
+            for k, v in value.items()
+        }
         # A tagged scalar would no longer parse.
         is_broken = "$" in value and "class" not in value and isinstance(value["v"], str)
         return MASK if is_broken and scrubbed != value else scrubbed

@@ -52,7 +52,7 @@ RULES = {
     **dict.fromkeys(_WORK.split(), Need.WORK),
     **dict.fromkeys(["pause_schedule", "trigger_schedule", "delete_schedule"], Need.ACT),
     **dict.fromkeys(["backfill", "start_debounced"], Need.ACT),
-    **dict.fromkeys(["keys", "add_key", "revoke_key"], Need.ADMINISTER),
+    **dict.fromkeys(["keys", "add_key", "revoke_key", "unfinished"], Need.ADMINISTER),
     **dict.fromkeys(["peers", "limits", "get_spec", "read_journal", "commit"], Need.ANY_KEY),
     **dict.fromkeys(["definitions", "put_schedules", "set_limits", "put_spec"], Need.ANY_KEY),
 }

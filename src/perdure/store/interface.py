@@ -121,6 +121,9 @@ class ClientStore(BaseStore, Protocol):
     async def full_limits(self, run_id: str) -> list[FullLimit]:
         """The limits that keep the run from being let in."""
 
+    async def unfinished(self, created_at: int, run_id: str) -> list[tuple[RunRecord, bytes]]:
+        """The next few unfinished runs after that one, oldest first, with their journals."""
+
     async def start_within(self, connection: Any, start: Turn) -> tuple[Lane, bytes] | None:
         """Store a run in the caller's transaction. If its id is taken, that run's first entry."""
 

@@ -59,6 +59,16 @@ async def _open_store(url: Location) -> Any:
     return await HttpStore.open(url)
 
 
+async def open_to_read(url: Location) -> Store | None:
+    """Changes nothing, and gives None where there is no database yet."""
+    if isinstance(url, DatabaseUrl):
+        from perdure.store.sql import readonly
+
+        return await readonly.open_to_read(url)
+    store: Store = await _open_store(url)
+    return store
+
+
 class Link:
     def __init__(self, url: Location, store: Any) -> None:
         self.url = url

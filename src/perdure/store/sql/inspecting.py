@@ -3,13 +3,28 @@
 import msgspec
 
 from perdure.model.flow import Limits
-from perdure.model.records import KEYED, FullLimit
+from perdure.model.records import KEYED, FullLimit, RunRecord
+from perdure.model.status import FINISHED, RUN_STATUSES
 from perdure.store.sql.admission import slots_of
 from perdure.store.sql.dialect import Session
+from perdure.store.sql.parts import read_journals
 from perdure.store.sql.schema import LIMITS, RUNS
 from perdure.store.sql.transactions import Transactions
 
 _MOST_HOLDERS = 5
+_PAGE_RUNS = 500
+_PAGE_BYTES = 8_000_000
+_UNFINISHED = [status for status in RUN_STATUSES if status not in FINISHED]
+# One statement, so that a run whose status changes meanwhile is still found once.
+_NEXT_UNFINISHED = (
+    " UNION ALL ".join(
+        "SELECT * FROM (SELECT created_at, id FROM perdure_runs {by[status]} "
+        f"WHERE status = '{status}' AND created_at >= ? AND (created_at > ? OR id > ?) "
+        f"ORDER BY created_at, id LIMIT {_PAGE_RUNS}) AS {status}_runs"
+        for status in _UNFINISHED
+    )
+    + f" ORDER BY created_at, id LIMIT {_PAGE_RUNS}"
+)
 
 
 async def _holders(session: Session, slots: list[int], *key: str) -> tuple[int, list[str]]:
@@ -41,5 +56,20 @@ class Inspecting(Transactions):
                 if limits.rate and row.open_at > self.now():
                     full.append(FullLimit(row.scope, limits, "rate", open_at=row.open_at))
             return full
+
+        return await self._read(read)
+
+    async def unfinished(self, created_at: int, run_id: str) -> list[tuple[RunRecord, bytes]]:
+        async def read(session: Session) -> list[tuple[RunRecord, bytes]]:
+            after = [created_at, created_at, run_id] * len(_UNFINISHED)
+            ids = [row[1] for row in await session.fetch(_NEXT_UNFINISHED, *after)]
+            rows = {run.id: run for run in await session.select(RUNS, "WHERE id {in}", ids or [""])}
+            runs, size = [], 0
+            for run in filter(None, map(rows.get, ids)):
+                if size < _PAGE_BYTES:
+                    runs.append(run)
+                    size += run.size
+            journals = await read_journals(session, runs)
+            return [(run, journals[run.run_id]) for run in await self._lanes.records(session, runs)]
 
         return await self._read(read)
