@@ -25,19 +25,12 @@ _LOCATION = "perdure.location"
 def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
     if value is not None:
         context.meta.setdefault(_LOCATION, {})[option.name] = value
-        if option.name != "database_url":
-            os.environ[f"PERDURE_{option.name}".upper()] = value
 
 
 def location() -> dict[str, Any]:
     """What `--db`, `--server` and `--api-key` say, before or after the verb."""
     given = click.get_current_context().meta.get(_LOCATION, {})
     return {name: given.get(name) for name in ("database_url", "server_url", "api_key")}
-
-
-def database_url() -> str | None:
-    url: str | None = location()["database_url"]
-    return url
 
 
 def location_options(command: C) -> C:

@@ -15,6 +15,7 @@ from referencing.exceptions import Unresolvable
 from perdure.authoring.signature import check_keys
 from perdure.model import codec
 from perdure.model.errors import InvalidInput
+from perdure.model.masking import MASK
 
 _FORMATS = {
     "date-time": datetime,
@@ -47,13 +48,15 @@ _extend: Any = validators.extend
 _Validator = _extend(Draft202012Validator, {"type": _check_type}, type_checker=_types)
 
 
-def check_against_schema(name: str, data: dict[str, Any], schema: dict[str, Any]) -> None:
+def check_against_schema(
+    name: str, data: dict[str, Any], schema: dict[str, Any], masked: tuple[str, ...]
+) -> None:
     known = None if schema["additionalProperties"] else schema["properties"]
     check_keys(name, data, known, schema["required"])
-    check_value(f"{name}: input", data, schema)
+    check_value(f"{name}: input", data, schema, masked)
 
 
-def check_value(what: str, data: Any, schema: dict[str, Any]) -> None:
+def check_value(what: str, data: Any, schema: dict[str, Any], masked: tuple[str, ...] = ()) -> None:
     # An empty registry, so that a stored schema cannot make us fetch anything.
     validator = _Validator(schema, registry=Registry(), format_checker=_formats)
     try:
@@ -62,6 +65,8 @@ def check_value(what: str, data: Any, schema: dict[str, Any]) -> None:
         return  # the worker still checks it against the code
     if first is not None:
         error = best_match([first]) or first
-        message = error.message if len(error.message) < 200 else f"...{error.message[-150:]}"
+        is_secret = next(iter(error.absolute_path), None) in masked
+        message = error.message.replace(repr(error.instance), MASK) if is_secret else error.message
+        message = message if len(message) < 200 else f"...{message[-150:]}"
         place = error.json_path.removeprefix("$").removeprefix(".")
         raise InvalidInput(f"{what} {place}".rstrip() + f": {message}")

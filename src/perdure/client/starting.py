@@ -100,7 +100,7 @@ async def resolve(
         if info.input_schema["properties"] or not info.input_schema["additionalProperties"]:
             from perdure.client.schemas import check_against_schema
 
-            check_against_schema(name, data, info.input_schema)
+            check_against_schema(name, data, info.input_schema, info.masked)
         return Target(
             info.kind,
             name,

@@ -75,8 +75,8 @@ def to_json(value: Any, *, reveal: bool = False) -> Any:
 
 
 def dump_plain(value: Any) -> bytes:
-    """For output: of any size, since it may hold many stored values."""
-    return _encode(_untag(Packer(room=float("inf")).pack(value)))
+    """For output: of any size, and a little deeper, since it may hold many stored values."""
+    return _encode(_untag(Packer(room=float("inf")).pack(value, depth=-10)))
 
 
 def stored_to_json(data: bytes | msgspec.Raw, *, reveal: bool = False) -> Any:

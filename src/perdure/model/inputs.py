@@ -1,6 +1,6 @@
 """A run's input and metadata are objects with text keys."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from perdure.model.classes import record_fields
@@ -23,3 +23,14 @@ def as_object(what: str, value: Any) -> dict[str, Any]:
             f"not {'one with other keys' if isinstance(value, Mapping) else type(value).__name__}"
         )
     return dict(value)
+
+
+def search_terms(what: str, terms: Iterable[str]) -> dict[str, str]:
+    search: dict[str, str] = {}
+    for term in terms:
+        key, equals, value = term.partition("=")
+        if not (key and equals):
+            raise InvalidInput(f"{what} takes KEY=VALUE, not {term!r:.60}")
+        if search.setdefault(key, value) != value:
+            raise InvalidInput(f"{what} gives {key!r:.60} two values, and a run has only one")
+    return search

@@ -2,7 +2,9 @@
 
 import asyncio
 import ipaddress
+import re
 import time
+from base64 import b64decode
 from contextlib import suppress
 from enum import Enum
 from urllib.parse import urlsplit
@@ -14,14 +16,7 @@ from perdure.model.keys import KeyRecord, Role, hash_of
 from perdure.store.interface import Store
 
 _FRESH_SECONDS = 1.0
-_PROXY_HEADERS = (
-    "forwarded",
-    "via",
-    "x-forwarded-for",
-    "x-forwarded-host",
-    "x-forwarded-proto",
-    "x-real-ip",
-)
+_PROXY_HEADER = re.compile(r"forwarded|via|x-forwarded-.*|.*-(real|client|connecting)-ip")
 # Someone at this machine, while no admin key exists.
 LOCAL_USER = KeyRecord("local user", Role.ADMIN, None, "", 0)
 
@@ -122,16 +117,25 @@ class Doorkeeper:
         with suppress(ValueError):
             host = urlsplit(f"//{request.headers.get('host', '')}").hostname
         origin = request.headers.get("origin", f"//{request.headers.get('host')}")
-        is_own = origin.partition("//")[2] == request.headers.get("host") and is_same_origin(
-            request
-        )
-        if not (is_loopback(host) and is_own) or any(
-            name in request.headers for name in _PROXY_HEADERS
-        ):
+        is_own = origin.partition("//")[2] == request.headers.get("host")
+        is_forwarded = any(map(_PROXY_HEADER.fullmatch, request.headers))
+        if is_forwarded or not (is_loopback(host) and is_own and is_same_origin(request)):
             raise AccessDenied("a request from another site, or through a proxy, needs an API key")
         return LOCAL_USER
 
 
-def bearer(request: HTTPConnection) -> str | None:
+def _credentials(request: HTTPConnection, wanted: str) -> str:
     scheme, _, secret = request.headers.get("authorization", "").strip().partition(" ")
-    return secret.strip() or None if scheme.lower() == "bearer" else None
+    return secret.strip() if scheme.lower() == wanted else ""
+
+
+def bearer(request: HTTPConnection) -> str | None:
+    return _credentials(request, "bearer") or None
+
+
+def bearer_or_password(request: HTTPConnection) -> str | None:
+    """A browser sends a password unasked, for other sites too: only for pages that hold no data."""
+    with suppress(ValueError):
+        typed = b64decode(_credentials(request, "basic")).decode().partition(":")[2]
+        return typed.strip() or bearer(request)
+    return None

@@ -1,7 +1,9 @@
 """The server as an ASGI application."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI
@@ -36,6 +38,7 @@ def create_app(
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        app.state.newsroom, app.state.stopping = None, asyncio.Event()
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(client)
             if (bridge := app.state.bridge) is not None:
@@ -49,16 +52,18 @@ def create_app(
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.client, app.state.doorkeeper = client, Doorkeeper(trust_local)
     app.state.newsroom = app.state.bridge = None
+    app.state.stopping = asyncio.Event()
     if kafka:
         with needs_extra("kafka"):
             from perdure.server.bridge import Bridge
 
         app.state.bridge = Bridge(kafka)
     for routes in ROUTES:
-        app.include_router(routes.router)
+        app.router.routes += routes.router.routes  # one flat list is the quickest to match
     app.add_middleware(KeepSlashes)
     handle_errors(app)
 
+    @cache
     def openapi() -> dict[str, Any]:
         schema = get_openapi(title="Perdure", version="1", routes=app.routes)
         return schema | {"components": components(ROUTES)}

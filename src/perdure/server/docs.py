@@ -7,10 +7,11 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.exceptions import HTTPException
 
-from perdure.server.access import Need
+from perdure.server.access import Need, bearer_or_password
 from perdure.server.routing import Call, Routes
 
-routes = Routes("docs")
+# A browser asks for the key as a password, since a link cannot carry a header.
+routes = Routes("docs", bearer_or_password)
 _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
 
 

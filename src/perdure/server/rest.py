@@ -1,32 +1,39 @@
 """The REST API for runs and what they can be started from. Each route is one call of the client."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
+from operator import attrgetter
 from typing import Annotated, Any
 
 from fastapi import Header, Query, Response
 from fastapi.responses import StreamingResponse
 from msgspec import Struct
 from msgspec.structs import asdict
+from pydantic import AwareDatetime
 
 from perdure.model import codec
 from perdure.model.errors import (
-    InvalidInput,
     PerdureError,
     RunConflict,
+    RunNotFound,
+    StoreError,
     UnknownWorkflow,
     did_you_mean,
 )
 from perdure.model.exceptions import error_message
+from perdure.model.inputs import search_terms
+from perdure.model.keys import Role
+from perdure.model.limits import MAX_PAGE
+from perdure.model.masking import Metadata
 from perdure.model.records import DefinitionInfo
 from perdure.model.status import Status
 from perdure.model.views import Approval, Event, RunInfo, RunStatus, StreamItem
-from perdure.server.access import Need
-from perdure.server.routing import Call, Routes
+from perdure.server.access import LOCAL_USER, Need, bearer
+from perdure.server.paging import Before, Limit, LimitOrAll, page
+from perdure.server.routing import Call, Routes, admit, refusal_for
 
 routes = Routes("runs")
 _KEEP_ALIVE_SECONDS = 15
-Limit = Annotated[int, Query(ge=1, le=10_000)]
 Patience = Annotated[float, Query(gt=0, le=300)]
 
 
@@ -76,10 +83,28 @@ class Logs(Struct):
     content: str
 
 
+async def _definitions(call: Call, kind: str) -> list[DefinitionInfo]:
+    return [info for info in await call.client.list_definitions() if info.kind == kind]
+
+
 async def _latest(call: Call, kind: str) -> list[DefinitionInfo]:
-    return list(
-        {d.name: d for d in await call.client.list_definitions() if d.kind == kind}.values()
-    )
+    return list({info.name: info for info in await _definitions(call, kind)}.values())
+
+
+async def _withheld(call: Call, run_id: str) -> Metadata:
+    """A viewer is not given a run's secrets even where the run returns or emits them."""
+    return await call.client._masking(run_id) if call.key.role is Role.VIEWER else Metadata()
+
+
+def _without(secrets: Metadata, value: Any) -> Any:
+    def scrub(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {secrets.scrub(key): scrub(item) for key, item in part.items()}
+        if isinstance(part, list):
+            return [scrub(item) for item in part]
+        return secrets.scrub(part) if isinstance(part, str) else secrets.without_hidden(part)
+
+    return scrub(codec.to_json(value)) if secrets else value
 
 
 async def accepted(call: Call, run_id: str) -> Accepted:
@@ -87,26 +112,32 @@ async def accepted(call: Call, run_id: str) -> Accepted:
 
 
 @routes.add("GET /workflows", Need.READ)
-async def list_workflows(call: Call) -> list[DefinitionInfo]:
+async def list_workflows(
+    call: Call, limit: LimitOrAll = None, before: Before = None
+) -> list[DefinitionInfo]:
     """Every registered version of every workflow, with the schema of its input."""
-    return [info for info in await call.client.list_definitions() if info.kind == "workflow"]
+    return page(await _definitions(call, "workflow"), attrgetter("name"), limit, before)
 
 
 @routes.add("GET /activities", Need.READ)
-async def list_activities(call: Call) -> list[DefinitionInfo]:
-    return await _latest(call, "activity")
+async def list_activities(
+    call: Call, limit: LimitOrAll = None, before: Before = None
+) -> list[DefinitionInfo]:
+    return page(await _latest(call, "activity"), attrgetter("name"), limit, before)
 
 
 @routes.add("GET /pipelines", Need.READ)
-async def list_pipelines(call: Call) -> list[DefinitionInfo]:
-    return [info for info in await _latest(call, "workflow") if info.source == "pipeline"]
+async def list_pipelines(
+    call: Call, limit: LimitOrAll = None, before: Before = None
+) -> list[DefinitionInfo]:
+    pipelines = [info for info in await _latest(call, "workflow") if info.source == "pipeline"]
+    return page(pipelines, attrgetter("name"), limit, before)
 
 
 @routes.add("POST /workflows/{name}/run", Need.ACT, 202)
 async def start_workflow(call: Call, name: str, body: StartRequest) -> Accepted:
     """Answers once the start is on disk. A known `run_id` joins that run."""
-    options = {field: getattr(body, field) for field in body.__struct_fields__}
-    run_id = await call.client.start_workflow(name, **options)
+    run_id = await call.client.start_workflow(name, **asdict(body))
     return Accepted(run_id, Status.PENDING) if body.run_id is None else await accepted(call, run_id)
 
 
@@ -131,12 +162,10 @@ async def list_runs(
         list[str] | None, Query(description="KEY=VALUE, of a searchable value")
     ] = None,
     limit: Limit = 100,
-    before: Annotated[str | None, Query(description="The last run id of the page before")] = None,
+    before: Before = None,
 ) -> list[RunInfo]:
     """Newest first."""
-    if any("=" not in term for term in where or ()):
-        raise InvalidInput("where must have the form KEY=VALUE")
-    search = dict(term.split("=", 1) for term in where or ())
+    search = search_terms("where", where or ())
     return await call.client.list_workflows(
         status,
         name,
@@ -150,7 +179,11 @@ async def list_runs(
 
 @routes.add("GET /runs/{run_id}", Need.READ)
 async def get_run(call: Call, run_id: str) -> RunStatus:
-    return await call.client.get_workflow_status(run_id)
+    run, secrets = await call.client.get_workflow_status(run_id), await _withheld(call, run_id)
+    run.input_data, run.variables, run.result = (
+        _without(secrets, value) for value in (run.input_data, run.variables, run.result)
+    )
+    return run
 
 
 @routes.add("GET /runs/{run_id}/why", Need.READ)
@@ -168,7 +201,7 @@ async def get_events(call: Call, run_id: str) -> list[Event]:
 @routes.add("GET /runs/{run_id}/result", Need.ACT)
 async def get_result(call: Call, run_id: str, timeout: Patience = 30) -> Answer:
     """Waits for the run: 408 if it has not stopped in time, 409 if it stopped without a result."""
-    return Answer(await call.client.get_workflow_result(run_id, timeout))
+    return Answer(await call.unless_stopping(call.client.get_workflow_result(run_id, timeout)))
 
 
 @routes.add("GET /runs/{run_id}/steps/{step}/logs", Need.READ)
@@ -230,21 +263,38 @@ async def update_run(
     return await _answer(call, run_id, asking)
 
 
-async def _answer(call: Call, run_id: str, asking: Any) -> Answer:
+async def _answer(call: Call, run_id: str, asking: Awaitable[Any]) -> Answer:
     try:
-        return Answer(await asking)
-    except (PerdureError, TimeoutError):
-        raise
-    except Exception as error:  # the handler's own
-        said = (await call.client._masking(run_id)).scrub(error_message(error))
-        raise RunConflict(f"{type(error).__name__}: {said}") from None
+        return Answer(await call.unless_stopping(asking))
+    except Exception as error:  # which may be the handler's own, and quote a secret
+        said = error_message(error)
+        if isinstance(error, StoreError | RunNotFound):
+            raise
+        scrubbed = (await call.client._masking(run_id)).scrub(said)
+        if isinstance(error, PerdureError | TimeoutError) and scrubbed == said:
+            raise
+        raise RunConflict(f"{type(error).__name__}: {scrubbed}") from None
 
 
 @routes.add("GET /approvals", Need.READ)
 async def list_approvals(
-    call: Call, run_id: str | None = None, assignee: str | None = None, limit: Limit = 1000
+    call: Call,
+    run_id: str | None = None,
+    assignee: str | None = None,
+    limit: Limit = 1000,
+    before: Annotated[
+        AwareDatetime | None, Query(description="The last requested_at of the previous page")
+    ] = None,
 ) -> list[Approval]:
-    return await call.client.list_approvals(run_id=run_id, assignee=assignee, limit=limit)
+    """Oldest first."""
+    most = limit + 1
+    while True:
+        read = await call.client.list_approvals(run_id=run_id, assignee=assignee, limit=most)
+        found = page(read, attrgetter("requested_at"), limit, before)
+        is_whole = bool(found) and found[-1].requested_at < read[-1].requested_at
+        if is_whole or len(read) < most or most == MAX_PAGE:
+            return found
+        most = min(4 * most, MAX_PAGE)
 
 
 @routes.add("POST /runs/{run_id}/approve", Need.ACT, 202)
@@ -274,15 +324,30 @@ async def stream_run(
 async def _events(
     call: Call, run_id: str, items: AsyncIterator[StreamItem]
 ) -> AsyncIterator[bytes]:
-    while True:
-        coming = asyncio.ensure_future(anext(items, None))
-        try:
-            while not (await asyncio.wait([coming], timeout=_KEEP_ALIVE_SECONDS))[0]:
+    stop = asyncio.create_task(call.request.app.state.stopping.wait())
+    coming = asyncio.ensure_future(anext(items, None))
+    try:
+        secrets = await _withheld(call, run_id)
+        while True:
+            await asyncio.wait(
+                [coming, stop], timeout=_KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+            if stop.done():  # without `end`, so that the reader connects again
+                return
+            if call.key is not LOCAL_USER:  # its key may have been revoked meanwhile
+                await admit(call.request, Need.READ, bearer(call.request))
+            if not coming.done():
                 yield b":\n\n"
-        finally:
-            coming.cancel()
-        if (item := coming.result()) is None:
-            break
-        kind = b"event: abandoned\n" if item.abandoned else b""
-        yield b"id: %d\n%sdata: %s\n\n" % (item.cursor, kind, codec.dump_plain(item))
-    yield b"event: end\ndata: %s\n\n" % codec.dump_plain(await accepted(call, run_id))
+                continue
+            if (item := coming.result()) is None:
+                break
+            item.value = _without(secrets, item.value)
+            kind = b"event: abandoned\n" if item.abandoned else b""
+            yield b"id: %d\n%sdata: %s\n\n" % (item.cursor, kind, codec.dump_plain(item))
+            coming = asyncio.ensure_future(anext(items, None))
+        yield b"event: end\ndata: %s\n\n" % codec.dump_plain(await accepted(call, run_id))
+    except PerdureError as error:
+        yield b"event: error\ndata: %s\n\n" % codec.dump_plain(refusal_for(error)[1])
+    finally:
+        coming.cancel()
+        stop.cancel()

@@ -1,9 +1,11 @@
 """The REST API for schedules, limits, workers and keys."""
 
 from datetime import datetime
+from operator import attrgetter
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from perdure.model.flow import Limits
 from perdure.model.keys import Role
@@ -11,7 +13,8 @@ from perdure.model.schedules import Backfilled, Catchup, Overlap
 from perdure.model.timing import Window
 from perdure.model.views import KeyInfo, ScheduleInfo, TickInfo, WorkerInfo
 from perdure.server.access import Need
-from perdure.server.rest import Accepted, Limit, accepted
+from perdure.server.paging import Before, Limit, LimitOrAll, page
+from perdure.server.rest import Accepted, accepted
 from perdure.server.routing import Call, Routes
 
 routes = Routes("operating")
@@ -73,25 +76,23 @@ class NewKey(Struct):
     key: str
 
 
-def _fields(body: Struct) -> dict[str, Any]:
-    return {field: getattr(body, field) for field in body.__struct_fields__}
-
-
 @routes.add("GET /health", Need.NOTHING)
 async def health(call: Call) -> Health:
     return Health("ok")
 
 
 @routes.add("GET /schedules", Need.READ)
-async def list_schedules(call: Call) -> list[ScheduleInfo]:
-    return await call.client.list_schedules()
+async def list_schedules(
+    call: Call, limit: LimitOrAll = None, before: Before = None
+) -> list[ScheduleInfo]:
+    return page(await call.client.list_schedules(), attrgetter("schedule_id"), limit, before)
 
 
 @routes.add("POST /schedules", Need.ACT)
 async def put_schedule(call: Call, body: ScheduleRequest) -> ScheduleInfo:
     """Makes a schedule, or updates the one with that `schedule_id`."""
-    options = _fields(body)
-    options["window"] = body.window and Window(**_fields(body.window))
+    options = asdict(body)
+    options["window"] = body.window and Window(**asdict(body.window))
     schedule_id = await call.client.schedule_workflow(options.pop("workflow_name"), **options)
     return await call.client.get_schedule(schedule_id)
 
@@ -147,7 +148,7 @@ async def list_limits(call: Call) -> dict[str, QueueLimits]:
 
 @routes.add("PUT /queues/{queue}/limits", Need.ADMINISTER)
 async def set_queue_limits(call: Call, queue: str, body: QueueLimits) -> None:
-    await call.client.set_queue_limits(queue, Limits(**_fields(body)))
+    await call.client.set_queue_limits(queue, Limits(**asdict(body)))
 
 
 @routes.add("DELETE /queues/{queue}/limits", Need.ADMINISTER)
@@ -156,13 +157,15 @@ async def lift_queue_limits(call: Call, queue: str) -> None:
 
 
 @routes.add("GET /workers", Need.READ)
-async def list_workers(call: Call) -> list[WorkerInfo]:
-    return await call.client.list_workers()
+async def list_workers(
+    call: Call, limit: LimitOrAll = None, before: Before = None
+) -> list[WorkerInfo]:
+    return page(await call.client.list_workers(), attrgetter("worker_id"), limit, before)
 
 
 @routes.add("GET /keys", Need.ADMINISTER)
-async def list_keys(call: Call) -> list[KeyInfo]:
-    return await call.client.list_keys()
+async def list_keys(call: Call, limit: LimitOrAll = None, before: Before = None) -> list[KeyInfo]:
+    return page(await call.client.list_keys(), attrgetter("name"), limit, before)
 
 
 @routes.add("POST /keys", Need.ADMINISTER, 201)

@@ -1,5 +1,6 @@
 """Routes that each have a rule, bounded bodies, exact JSON and one shape of error."""
 
+import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
@@ -12,25 +13,32 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.convertors import Convertor, register_url_convertor
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from perdure.client.client import Client
 from perdure.model import codec, errors
 from perdure.model.keys import KeyRecord
 from perdure.model.limits import MAX_PAYLOAD_BYTES
-from perdure.server.access import LOCAL_USER, Doorkeeper, Need, bearer, require
+from perdure.server.access import LOCAL_USER, Doorkeeper, Need, bearer, bearer_or_password, require
 from perdure.store.link import Link
 from perdure.store.remote.protocol import Refusal
 
 log = logging.getLogger("perdure")
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
-MAX_BODY_BYTES = MAX_PAYLOAD_BYTES + 1024 * 1024
+MAX_BODY_BYTES = MAX_PAYLOAD_BYTES + 1024 * 1024  # for a value in its envelope
 _SCHEMAS = "#/components/schemas/{name}"
 
 
 class TooLarge(errors.InvalidInput):
     pass
+
+
+class Stopping(errors.StoreUnavailable):
+    def __init__(self) -> None:
+        super().__init__("the server is stopping; ask again, or ask another")
 
 
 _STATUSES: list[tuple[Any, int]] = [
@@ -66,12 +74,25 @@ class Call:
 
     async def json(self, shape: Any) -> Any:
         """No body is the same as an empty object, or as null where any value would do."""
-        data = (await self.read()).removeprefix(b"\xef\xbb\xbf").strip()
+        data = (await self.read(MAX_PAYLOAD_BYTES)).removeprefix(b"\xef\xbb\xbf").strip()
         value = codec.parse_json(data, "the body") if data else None
         try:
             return value if shape is Any else msgspec.convert({} if value is None else value, shape)
         except msgspec.ValidationError as error:
             raise errors.InvalidInput(f"the body: {error}".replace("`$.", "`")) from None
+
+    async def unless_stopping(self, waiting: Awaitable[T]) -> T:
+        """For a long wait, which must not hold up the server's stop."""
+        work = asyncio.ensure_future(waiting)
+        stop = asyncio.create_task(self.request.app.state.stopping.wait())
+        try:
+            await asyncio.wait([work, stop], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                raise Stopping
+            return work.result()
+        finally:
+            work.cancel()
+            stop.cancel()
 
 
 async def admit(request: Request, need: Need, secret: str | None) -> Call:
@@ -91,7 +112,8 @@ def json_response(value: Any, status: int = 200) -> Response:
 class Routes:
     """The only way to add a route, so that none is without a rule."""
 
-    def __init__(self, tag: str) -> None:
+    def __init__(self, tag: str, find_key: Callable[[Request], str | None] = bearer) -> None:
+        self._find_key = find_key
         self.router = APIRouter(tags=[tag])
         self.types: list[Any] = [Refusal]
 
@@ -107,7 +129,7 @@ class Routes:
             body, returns = signature.parameters.get("body"), signature.return_annotation
 
             async def endpoint(request: Request, **values: Any) -> Response:
-                call = await admit(request, need, bearer(request))
+                call = await admit(request, need, self._find_key(request))
                 if body is not None:
                     values["body"] = await call.json(body.annotation)
                 result = await function(call, **values)
@@ -121,7 +143,7 @@ class Routes:
                 "request", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=Request
             )
             shown = inspect.Signature([own, *(p for p in parameters if p is not body)])
-            vars(endpoint).update(__signature__=shown, need=need)
+            vars(endpoint).update(__signature__=shown, need=need, find_key=self._find_key)
             code = 204 if returns is None else status
             responses: dict[Any, Any] = {"4XX": self._content(Refusal) | {"description": "Refused"}}
             if returns not in (None, Response):
@@ -194,26 +216,39 @@ def refusal_for(error: Exception) -> tuple[int, Refusal]:
         return 422, Refusal("InvalidInput", "; ".join(problems))
     if isinstance(error, HTTPException):
         return error.status_code, Refusal("HTTPError", error.detail)
+    if isinstance(error, ClientDisconnect):
+        return 400, Refusal("InvalidInput", "the body was cut off")
     if isinstance(error, TimeoutError):
         return 408, Refusal("TimeoutError", str(error))
     if not isinstance(error, errors.PerdureError):
         return 500, Refusal("InternalError", "the server failed; its log has the cause")
     status = next((code for kind, code in _STATUSES if isinstance(error, kind)), 409)
     name = next(cls.__name__ for cls in type(error).__mro__ if hasattr(errors, cls.__name__))
-    if status >= 500:  # its text names the database
+    if status >= 500 and not isinstance(error, Stopping):  # its text names the database
         log.error("a request failed: %s", error)
         return status, Refusal(name, "the server cannot use its database; its log has the cause")
     return status, Refusal(name, str(error))
 
 
-def handle_errors(app: FastAPI) -> None:
-    async def refuse(_: Request, error: Exception) -> Response:
-        status, refusal = refusal_for(error)
-        response = json_response(refusal, status)
-        response.headers.update(getattr(error, "headers", None) or {})
-        if status == 401:
-            response.headers["WWW-Authenticate"] = "Bearer"
-        return response
+async def _refuse(request: Request, error: Exception) -> Response:
+    endpoint = vars(request.scope.get("endpoint", _refuse))
+    if isinstance(error, RequestValidationError):  # which comes before the route looks at the key
+        try:
+            await admit(request, endpoint["need"], endpoint["find_key"](request))
+        except errors.PerdureError as denial:
+            error = denial
+    status, refusal = refusal_for(error)
+    if isinstance(error, HTTPException) and "endpoint" not in request.scope:
+        refusal.detail = f"this server has no route {request.scope['path']!r:.200}"
+    response = json_response(refusal, status)
+    response.headers.update(getattr(error, "headers", None) or {})
+    if status == 401:
+        asks = endpoint.get("find_key") is bearer_or_password
+        response.headers["WWW-Authenticate"] = 'Basic realm="Perdure"' if asks else "Bearer"
+    return response
 
-    for kind in errors.PerdureError, RequestValidationError, HTTPException, TimeoutError, Exception:
-        app.add_exception_handler(kind, refuse)
+
+def handle_errors(app: FastAPI) -> None:
+    expected = RequestValidationError, HTTPException, ClientDisconnect, TimeoutError
+    for kind in errors.PerdureError, *expected, Exception:
+        app.add_exception_handler(kind, _refuse)

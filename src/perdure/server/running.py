@@ -59,6 +59,7 @@ async def listening(app: FastAPI, host: str, port: int) -> AsyncIterator[str]:
                 yield f"http://{address}:{listener.getsockname()[1]}"
             finally:
                 server.should_exit = True
+                app.state.stopping.set()
                 if app.state.newsroom is not None:
                     app.state.newsroom.close()  # so that long polls do not hold the stop up
                 await serving

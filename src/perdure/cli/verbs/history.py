@@ -5,10 +5,11 @@ from typing import TypeVar
 
 import click
 
-from perdure import Client, DefinitionInfo, InvalidInput, RunInfo, WorkerInfo
+from perdure import Client, DefinitionInfo, RunInfo, WorkerInfo
 from perdure.cli.options import json_option, verb
 from perdure.cli.output import note, shorten, show_json, show_table, took, versioned
 from perdure.cli.session import with_client
+from perdure.model.inputs import search_terms
 
 T = TypeVar("T")
 
@@ -24,17 +25,6 @@ def show_list(
         note(if_empty)
 
 
-def _search_terms(_: click.Context, __: click.Parameter, terms: Sequence[str]) -> dict[str, str]:
-    search: dict[str, str] = {}
-    for term in terms:
-        key, equals, value = term.partition("=")
-        if not (key and equals):
-            raise InvalidInput(f"--where takes KEY=VALUE, not {term!r:.60}")
-        if search.setdefault(key, value) != value:
-            raise InvalidInput(f"--where gives {key!r:.60} two values, and a run has only one")
-    return search
-
-
 @verb("list")
 @click.argument("name", required=False)
 @click.option("--status", metavar="STATUS", help="Only runs with this status, in any case.")
@@ -43,7 +33,7 @@ def _search_terms(_: click.Context, __: click.Parameter, terms: Sequence[str]) -
     "search",
     metavar="KEY=VALUE",
     multiple=True,
-    callback=_search_terms,
+    callback=lambda _, __, terms: search_terms("--where", terms),
     help="Only runs with this searchable value. Repeatable.",
 )
 @click.option("--parent", metavar="RUN", help="Only the children of this run.")

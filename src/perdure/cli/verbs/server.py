@@ -8,13 +8,12 @@ from typing import Any
 
 import click
 
-import perdure
 from perdure import InvalidInput
 from perdure.cli.importing import import_source
 from perdure.cli.logs import configure_logging
 from perdure.cli.options import location, verb
 from perdure.cli.output import note, show
-from perdure.cli.verbs.worker import worker
+from perdure.cli.verbs.worker import make_worker, worker
 from perdure.model.extras import needs_extra
 from perdure.store.url import default_database
 
@@ -45,15 +44,13 @@ def server(
         _run_and_reload(imports)
         return
     database_url = database_url or default_database()
-    given = {name: value for name, value in options.items() if value not in (None, ())}
-    own = None if no_worker else perdure.Worker(database_url, **given)
+    own = None if no_worker else make_worker(database_url=database_url, **options)
     for source in imports:
         import_source(source)
     app = create_app(database_url, worker=own, kafka=kafka, trust_local=running.is_loopback(host))
     asyncio.run(running.serve(app, host, port, _show_first_key))
 
 
-worker.params.append(click.Option(["--group", "group_id"], metavar="NAME", help="Its Kafka group."))
 server.params += [option for option in worker.params if option.expose_value]
 
 

@@ -21,15 +21,19 @@ _CAP = click.IntRange(min=1)
     help="Repeatable. Default: $PERDURE_PIPELINES_DIR, then pipelines.",
 )
 @click.option("--queue", "queues", metavar="NAME", multiple=True, help="Repeatable. Default: all.")
+@click.option("--group", "group_id", metavar="NAME", help="Its consumer group, with Kafka.")
 @click.option("--max-concurrent-workflows", type=_CAP, metavar="N", help="Runs in memory at once.")
 @click.option("--max-concurrent-activities", type=_CAP, metavar="N", help="Steps running at once.")
 @duration_option("--drain-timeout", help="How long running steps get at a stop.")
 @duration_option("--poll-interval", help="The longest pause between looks for work.")
-def worker(imports: tuple[str, ...], queues: tuple[str, ...], **options: Any) -> None:
+def worker(imports: tuple[str, ...], **options: Any) -> None:
     """Serve imported code, pipeline files and deployed specs until SIGINT or SIGTERM."""
     configure_logging(serving=True)
-    given = {name: value for name, value in options.items() if value not in (None, ())}
-    serving = perdure.Worker(**location(), queues=queues or None, **given)
+    serving = make_worker(**location(), **options)
     for source in imports:
         import_source(source)
     serving.run()
+
+
+def make_worker(**options: Any) -> "perdure.Worker":
+    return perdure.Worker(**{k: value for k, value in options.items() if value not in (None, ())})
