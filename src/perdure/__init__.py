@@ -45,6 +45,7 @@ from perdure.model.errors import (
 )
 from perdure.model.flow import Limits
 from perdure.model.keys import Role
+from perdure.model.operating import Pruned
 from perdure.model.policy import RetryPolicy
 from perdure.model.records import DefinitionInfo
 from perdure.model.schedules import Backfilled
@@ -64,6 +65,8 @@ from perdure.model.views import (
     TickInfo,
     WorkerInfo,
 )
+from perdure.observing import enable_tracing
+from perdure.observing.logs import RunIdFilter
 
 if TYPE_CHECKING:
     from perdure.client.replaying import Replayed, replay
@@ -100,12 +103,14 @@ __all__ = [
     "NoWorkerWarning",
     "OutcomeUnknown",
     "PerdureError",
+    "Pruned",
     "RemoteActivity",
     "RemoteError",
     "Replayed",
     "RetryPolicy",
     "Role",
     "RunConflict",
+    "RunIdFilter",
     "RunInfo",
     "RunNotFound",
     "RunStatus",
@@ -137,6 +142,7 @@ __all__ = [
     "activity",
     "current_activity",
     "current_context",
+    "enable_tracing",
     "query",
     "remote_activity",
     "replay",

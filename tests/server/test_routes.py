@@ -16,6 +16,7 @@ ADMIN = {"admin"}
 
 RULES = {
     "GET /health": OPEN,
+    "GET /metrics": READ,
     "GET /docs": READ,
     "GET /docs/{name}": READ,
     "GET /openapi.json": READ,

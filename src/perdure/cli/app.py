@@ -17,6 +17,7 @@ from perdure.cli.verbs import (
     keys,
     messages,
     people,
+    prune,
     run,
     schedules,
     server,
@@ -56,6 +57,7 @@ VERBS = [
     schedules.schedule,
     schedules.schedules,
     schedules.limits,
+    prune.prune,
     server.server,
     keys.keys,
 ]

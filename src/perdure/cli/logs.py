@@ -4,7 +4,7 @@ import logging
 import os
 import warnings
 
-from perdure import InvalidInput, NoWorkerWarning
+from perdure import InvalidInput, NoWorkerWarning, RunIdFilter
 from perdure.cli.output import note, printable
 
 _SETTING = "PERDURE_LOG_LEVEL"
@@ -16,6 +16,8 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
+            run_id = getattr(record, "run_id", None)
+            record.of_run = f" [{run_id}]" if run_id and record.name != "perdure" else ""
             note(printable(self.format(record), lines=True))
         except Exception:
             self.handleError(record)
@@ -27,8 +29,10 @@ def configure_logging(*, serving: bool = False) -> None:
     level = asked.upper() or "INFO"
     if level not in logging.getLevelNamesMapping():
         raise InvalidInput(f"{_SETTING} must be one of {', '.join(_LEVELS)}, not {asked!r:.60}")
-    layout = "%(asctime)s %(levelname)s %(name)s: %(message)s"
-    logging.basicConfig(level=level, format=layout, datefmt="%F %T", handlers=[_Stderr()])
+    layout = "%(asctime)s %(levelname)s %(name)s%(of_run)s: %(message)s"
+    handler = _Stderr()
+    handler.addFilter(RunIdFilter())
+    logging.basicConfig(level=level, format=layout, datefmt="%F %T", handlers=[handler])
     logging.getLogger("perdure").setLevel(level if serving or asked else "WARNING")
     logging.getLogger("perdure.workflow").setLevel(level)
     # The same notice comes as a log record.

@@ -13,6 +13,7 @@ from perdure.client.exporting import Exporting
 from perdure.client.forking import forked_journal
 from perdure.client.keys import Keys
 from perdure.client.messaging import Messaging
+from perdure.client.pruning import Pruning
 from perdure.client.scheduling import Scheduling
 from perdure.client.specs import Specs
 from perdure.client.why import Why
@@ -47,7 +48,7 @@ from perdure.store.link import Pace
 R = TypeVar("R")
 
 
-class Client(Exporting, Keys, Messaging, Scheduling, Specs, Why):
+class Client(Exporting, Keys, Messaging, Pruning, Scheduling, Specs, Why):
     """Use it as `async with Client() as client`. With `auto_start_worker`, it also serves runs."""
 
     # Starting

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw
 
+from perdure import observing
 from perdure.authoring.definition import Definition, check_version, definition_of
 from perdure.authoring.registry import registry
 from perdure.model import codec
@@ -154,11 +155,10 @@ def prepare(
     if key is not None:
         new.key = created.key = check_name("a key", key)
     new.searchable = created.searchable = target.searchable
-    return (
-        new_run_id(now, nonce) if run_id is None else check_name("a run id", run_id),
-        new,
-        created,
-    )
+    run_id = new_run_id(now, nonce) if run_id is None else check_name("a run id", run_id)
+    if observing.spans is not None:
+        created.trace = observing.spans.start(run_id, target.name)
+    return run_id, new, created
 
 
 def submit(link: Link, run_id: str, new: NewRun, created: Created, delay: int) -> Future[Verdict]:

@@ -173,6 +173,7 @@ class SyncClient:
     get_spec = _blocking(Client.get_spec)
     get_step_logs = _blocking(Client.get_step_logs)
     read_logs = _iterating(Client.read_logs)
+    prune = _blocking(Client.prune)
     create_key = _blocking(Client.create_key)
     list_keys = _blocking(Client.list_keys)
     revoke_key = _blocking(Client.revoke_key)

@@ -89,6 +89,8 @@ class Created(Entry, tag="created"):
     # The names of its masked inputs, and the values of its ancestors'.
     masked: tuple[str, ...] = ()
     hidden: tuple[Any, ...] = ()
+    # The W3C `traceparent` of the span that started it.
+    trace: str | None = None
 
 
 class Trigger(Entry):

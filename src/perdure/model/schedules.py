@@ -97,6 +97,14 @@ def tick_run_id(schedule_id: str, at: int) -> str:
     return f"{schedule_id}@{to_datetime(at).isoformat()[:-6]}Z"
 
 
+def tick_of(schedule_id: str, run_id: str) -> int | None:
+    """The instant in a run's id. A run that was triggered by hand has none."""
+    try:
+        return to_micros(datetime.fromisoformat(run_id.removeprefix(f"{schedule_id}@")))
+    except ValueError:
+        return None
+
+
 def make_spec(
     lane: Lane, origin: str, data: Any, cron: str | None, options: ScheduleOptions
 ) -> ScheduleSpec:

@@ -11,7 +11,8 @@ from fastapi.openapi.utils import get_openapi
 
 from perdure.client.client import Client
 from perdure.model.extras import needs_extra
-from perdure.server import docs, remote, rest, rest_admin, tasks
+from perdure.observing.metrics import Metrics
+from perdure.server import docs, metrics, remote, rest, rest_admin, tasks
 from perdure.server.access import Doorkeeper
 from perdure.server.routing import KeepSlashes, components, handle_errors
 from perdure.store.url import default_database
@@ -19,7 +20,7 @@ from perdure.store.url import default_database
 if TYPE_CHECKING:
     from perdure.worker.worker import Worker
 
-ROUTES = [rest.routes, rest_admin.routes, tasks.routes, remote.routes, docs.routes]
+ROUTES = [rest.routes, rest_admin.routes, tasks.routes, remote.routes, metrics.routes, docs.routes]
 
 
 def create_app(
@@ -41,6 +42,7 @@ def create_app(
         app.state.newsroom, app.state.stopping = None, asyncio.Event()
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(client)
+            await stack.enter_async_context(app.state.metrics.watching(await client._open()))
             if (bridge := app.state.bridge) is not None:
                 await bridge.start(await client._open(), app.state.doorkeeper)
                 stack.push_async_callback(bridge.close)
@@ -53,6 +55,7 @@ def create_app(
     app.state.client, app.state.doorkeeper = client, Doorkeeper(trust_local)
     app.state.newsroom = app.state.bridge = None
     app.state.stopping = asyncio.Event()
+    app.state.metrics = Metrics() if worker is None else worker._need_metrics()
     if kafka:
         with needs_extra("kafka"):
             from perdure.server.bridge import Bridge

@@ -14,6 +14,7 @@ from perdure.model.history import History, load_metadata
 from perdure.model.journal import decode_entries, encode_entries
 from perdure.model.keys import KeyRecord, Role
 from perdure.model.masking import MASK, Metadata
+from perdure.model.operating import Bookmark, Census, Swept
 from perdure.model.records import (
     DONE,
     Admission,
@@ -43,6 +44,7 @@ from perdure.specs.definition import define
 from perdure.specs.model import Spec
 from perdure.store.link import Link
 from perdure.store.remote.protocol import method
+from perdure.worker.retention import remove_logs
 
 _READS = "get_run list_runs held_up gates read_stream voided skips first_entry progress"
 _WORK = "register heartbeat poll claim admit fire specs_in_use held reload release reap retire"
@@ -55,6 +57,8 @@ RULES = {
     **dict.fromkeys(["keys", "add_key", "revoke_key", "unfinished"], Need.ADMINISTER),
     **dict.fromkeys(["peers", "limits", "get_spec", "read_journal", "commit"], Need.ANY_KEY),
     **dict.fromkeys(["definitions", "put_schedules", "set_limits", "put_spec"], Need.ANY_KEY),
+    "census": Need.ANY_KEY,
+    "prune": Need.ADMINISTER,
 }
 
 
@@ -156,6 +160,16 @@ class Gateway:
 
     async def keys(self) -> list[KeyRecord]:
         return [replace(key, hash="") for key in await self._store.keys()]
+
+    async def census(self) -> Census:
+        census, allowed = await self._store.census(), self._key.queues
+        census.queues = [q for q in census.queues if allowed is None or q.queue in allowed]
+        return census
+
+    async def prune(self, before: int, after: Bookmark, dry_run: bool) -> Swept:
+        swept = await self._store.prune(before, after, dry_run)
+        await remove_logs([] if dry_run else swept.run_ids)
+        return swept
 
     # Declaring
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
@@ -31,6 +32,8 @@ class Batcher:
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[tuple[Write, Done]] = deque()
         self._flusher: asyncio.Task[None] | None = None
+        # Told how many writes each commit had, and its seconds.
+        self.watchers: list[Callable[[int, float], None]] = []
 
     def submit(self, write: Write, done: Done) -> None:
         self._waiting.append((write, done))
@@ -77,6 +80,7 @@ class Batcher:
 
     async def _flush(self, batch: list[tuple[Write, Done]]) -> None:
         results: list[Verdict] | list[Exception]
+        began = time.monotonic() if self.watchers else None
         try:
             results = await self._store.commit([write for write, _ in batch])
         except Exception as error:
@@ -86,6 +90,10 @@ class Batcher:
                 await self._flush(batch[len(batch) // 2 :])
                 return
             results = [error] * len(batch)
+        else:
+            if began is not None:
+                for watcher in self.watchers:
+                    watcher(len(batch), time.monotonic() - began)
         for (write, done), result in zip(batch, results, strict=True):
             try:
                 done(result)  # type: ignore[arg-type]

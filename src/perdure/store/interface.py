@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from perdure.model.flow import Limits
 from perdure.model.keys import KeyRecord
+from perdure.model.operating import Bookmark, Census, Swept
 from perdure.model.records import (
     Admission,
     Claim,
@@ -51,6 +52,8 @@ class BaseStore(Protocol):
 
     async def peers(self) -> list[Peer]:
         """The registered workers, dead ones included until they are reaped."""
+
+    async def census(self) -> Census: ...
 
     async def put_schedules(
         self, specs: Sequence[ScheduleSpec], replacing: Sequence[str] = ()
@@ -163,6 +166,9 @@ class AdminStore(Protocol):
     async def add_key(self, key: KeyRecord) -> None: ...
 
     async def revoke_key(self, name: str) -> None: ...
+
+    async def prune(self, before: int, after: Bookmark, dry_run: bool) -> Swept:
+        """Delete the next batch of what ended before that time."""
 
 
 class Store(WorkerStore, ClientStore, AdminStore, Protocol):

@@ -146,6 +146,11 @@ class Family:
             if child.call is not None and execution.recall is not None:
                 child.call.failed_attempts = execution.recall.failed_attempts.get(step, 0)
                 child.call.failures = command.failures
+        child.trace = created.trace
+        if (spans := self._host.spans) is not None:
+            child.trace = spans.parent_of(self._run_id, created)
+            if child.call is None and (earlier is None or earlier.child != child_id):
+                child.trace = spans.start(child_id, lane.name, child.trace)
         if earlier and earlier.child != child_id:
             self._effects.cancels.append(earlier.child)
         elif earlier and child_id in self._effects.cancels:

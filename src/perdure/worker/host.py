@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perdure.authoring.activity import Activity
 from perdure.authoring.definition import Definition
@@ -35,12 +35,18 @@ from perdure.worker.settings import Settings
 from perdure.worker.steps import Steps
 from perdure.worker.watchdog import Watchdog
 
+if TYPE_CHECKING:
+    from perdure.observing.tracing import Spans
+
 # The host application's other callbacks get a turn after this long.
 _SLICE_SECONDS = 0.02
 _SPEC_SECONDS = 1.0
 
 
 class Host:
+    run_class = HotRun
+    spans: "Spans | None" = None
+
     def __init__(
         self, link: Link, registry: Registry, settings: Settings, dying: Callable[[], bool]
     ) -> None:
@@ -201,7 +207,7 @@ class Host:
         self.schedule(run)
 
     def _add(self, run_id: str, lane: Lane, token: int) -> HotRun:
-        run = self.runs[run_id] = HotRun(self, run_id, lane, token)
+        run = self.runs[run_id] = self.run_class(self, run_id, lane, token)
         self.taken[lane.kind] += 1
         return run
 

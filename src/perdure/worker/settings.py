@@ -35,6 +35,12 @@ def check_queues(queues: Iterable[str] | str | None) -> list[str] | None:
     return names
 
 
+def check_address(host: str, port: int | None) -> tuple[str, int] | None:
+    if port is not None and (type(port) is not int or not 0 <= port <= 65_535):
+        raise InvalidInput(f"metrics_port must be from 0 to 65535, not {port!r:.60}")
+    return None if port is None else (check_name("metrics_host", host), port)
+
+
 def check_cap(what: str, cap: int | None, default: int) -> int:
     if cap is not None and (not isinstance(cap, int) or cap < 1):
         raise InvalidInput(f"{what} must be 1 or more, not {cap!r}")

@@ -5,15 +5,19 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from contextvars import Context
-from typing import Any, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
+from perdure import observing
 from perdure.authoring.definition import definition_of
 from perdure.authoring.registry import Registry, registry
 from perdure.model.environment import lease_seconds
 from perdure.model.errors import AccessDenied, InvalidInput, PerdureError, StoreError
+from perdure.model.extras import needs_extra
+from perdure.model.keys import Role
 from perdure.model.limits import check_name
 from perdure.model.times import Duration, to_seconds
 from perdure.store.link import Link
@@ -21,7 +25,12 @@ from perdure.store.url import locate
 from perdure.worker import settings
 from perdure.worker.host import Host
 from perdure.worker.library import Library, pipelines_folder
+from perdure.worker.observed import ObservedHost
 from perdure.worker.poller import Poller
+from perdure.worker.retention import keep_pruning
+
+if TYPE_CHECKING:
+    from perdure.observing.metrics import Metrics
 
 log = logging.getLogger("perdure")
 
@@ -54,6 +63,9 @@ class Worker:
         poll_interval: Duration = settings.POLL_SECONDS,
         drain_timeout: Duration = settings.DRAIN_SECONDS,
         pipelines: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] | None = None,
+        retention: Duration | None = None,
+        metrics_port: int | None = None,
+        metrics_host: str = "127.0.0.1",
     ) -> None:
         self._url = locate(database_url, server_url, api_key)
         cap, most = settings.check_cap, max_concurrent_activities
@@ -67,6 +79,15 @@ class Worker:
             lease_seconds(),
             None if group_id is None else check_name("group_id", group_id),
         )
+        self._retention = (
+            None if retention is None else to_seconds("retention", retention, allow_zero=False)
+        )
+        self._metrics_address = settings.check_address(metrics_host, metrics_port)
+        self._metrics: Metrics | None = None
+        # Where its metrics are, while it is running.
+        self.metrics_url: str | None = None
+        if self._metrics_address is not None:
+            self._need_metrics()
         self._registry = registry
         paths = [pipelines] if isinstance(pipelines, str | os.PathLike) else pipelines
         self._pipelines = None if paths is None else [os.fspath(path) for path in paths]
@@ -101,6 +122,14 @@ class Worker:
         """Take this one run and its descendants, and leave all others to other workers."""
         self._settings.only = run_id
         return self
+
+    def _need_metrics(self) -> "Metrics":
+        if self._metrics is None:
+            with needs_extra("metrics"):
+                from perdure.observing.metrics import Metrics
+
+            self._metrics = Metrics()
+        return self._metrics
 
     async def start(self) -> None:
         """Returns once the worker is registered and serving in the background."""
@@ -173,15 +202,28 @@ class Worker:
             link = await Link.open(self._url)
             try:
                 await self._fit_to_key(link)
-                await self._serve_on(link, started)
+                async with self._measuring(link):
+                    await self._serve_on(link, started)
             finally:
                 await link.close()
         finally:
-            self._host = self._serving = None
+            self._host = self._serving = self.metrics_url = None
+
+    @asynccontextmanager
+    async def _measuring(self, link: Link) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if (metrics := self._metrics) is not None:
+                await stack.enter_async_context(metrics.watching(link))
+                if address := self._metrics_address:
+                    self.metrics_url = await stack.enter_async_context(metrics.serving(*address))
+                    log.info("metrics are at %s", self.metrics_url)
+            yield
 
     async def _fit_to_key(self, link: Link) -> None:
         if link.remote is None:
             return
+        if self._retention is not None and link.remote.welcome.role is not Role.ADMIN:
+            raise AccessDenied("retention needs an admin's key; set it on the server instead")
         allowed, wanted = link.remote.welcome.queues, self._settings.queues
         if allowed is not None and not set(wanted or ()) <= set(allowed):
             raise AccessDenied(f"the API key is limited to the queues {', '.join(allowed)}")
@@ -191,7 +233,10 @@ class Worker:
     async def _serve_on(self, link: Link, started: asyncio.Future[None]) -> None:
         task = asyncio.current_task()
         assert task is not None and self._stop is not None
-        host = self._host = self._make_host(
+        make_host = self._make_host
+        if make_host is Host and (self._metrics or observing.spans):
+            make_host = partial(ObservedHost, metrics=self._metrics, spans=observing.spans)
+        host = self._host = make_host(
             link, Registry(self._registry), self._settings, lambda: task.cancelling() > 0
         )
         default = [pipelines_folder()] if self._registry is registry else []
@@ -205,6 +250,8 @@ class Worker:
             link.workers.append(host)
             link.listen()
             polling += map(asyncio.create_task, [poller.run(), library.watch(host.spec_pace)])
+            if self._retention is not None:
+                polling.append(asyncio.create_task(keep_pruning(link.store, self._retention)))
             log.info("worker %s is serving %s", host.worker_id, link.url)
             started.set_result(None)
             await asyncio.wait([self._stop, polling[0]], return_when=asyncio.FIRST_COMPLETED)

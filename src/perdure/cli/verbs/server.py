@@ -44,6 +44,8 @@ def server(
         _run_and_reload(imports)
         return
     database_url = database_url or default_database()
+    if no_worker and (options["retention"], options["metrics_port"]) != (None, None):
+        raise InvalidInput("--retention and --metrics-port need a worker; leave out --no-worker")
     own = None if no_worker else make_worker(database_url=database_url, **options)
     for source in imports:
         import_source(source)

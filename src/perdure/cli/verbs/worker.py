@@ -8,6 +8,7 @@ import perdure
 from perdure.cli.importing import import_source
 from perdure.cli.logs import configure_logging
 from perdure.cli.options import duration_option, import_option, location, verb
+from perdure.cli.verbs.prune import age_option
 
 _CAP = click.IntRange(min=1)
 
@@ -26,6 +27,9 @@ _CAP = click.IntRange(min=1)
 @click.option("--max-concurrent-activities", type=_CAP, metavar="N", help="Steps running at once.")
 @duration_option("--drain-timeout", help="How long running steps get at a stop.")
 @duration_option("--poll-interval", help="The longest pause between looks for work.")
+@age_option("--retention", help="Delete runs this long after they end. Default: never.")
+@click.option("--metrics-port", type=click.IntRange(0, 65_535), help="Serve Prometheus there.")
+@click.option("--metrics-host", metavar="ADDRESS", help="For that port. Default: 127.0.0.1.")
 def worker(imports: tuple[str, ...], **options: Any) -> None:
     """Serve imported code, pipeline files and deployed specs until SIGINT or SIGTERM."""
     configure_logging(serving=True)

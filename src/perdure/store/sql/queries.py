@@ -70,6 +70,8 @@ class Queries(Transactions):
                 "ORDER BY seq",
                 *(run_id, runs[0].base if seq is None else seq, runs[0].seq),
             )
+            if not (parts or seq):  # it was pruned between the two reads
+                return None
             (record,) = await self._lanes.records(session, runs)
             return record, b"".join([part[0] for part in parts]), runs[0].seq
 

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec.structs import replace
 
-from perdure.model.errors import ScheduleNotFound
+from perdure.model.errors import InvalidInput, ScheduleNotFound
 from perdure.model.records import Claim, Firing, split
 from perdure.model.schedules import (
     Backfilled,
@@ -15,11 +15,11 @@ from perdure.model.schedules import (
     tick_run_id,
 )
 from perdure.model.status import Status
-from perdure.model.times import to_datetime
+from perdure.model.times import describe_time, to_datetime
 from perdure.store.sql.claims import Claims
 from perdure.store.sql.dialect import Session, T
 from perdure.store.sql.ledger import Ledger
-from perdure.store.sql.schema import ENDINGS, SCHEDULES, SKIPS, WORKERS
+from perdure.store.sql.schema import ENDINGS, PRUNED, SCHEDULES, SKIPS, WORKERS
 from perdure.store.sql.ticking import Ticker, read_active
 
 # A firing takes as many schedules as its worker has room for runs, within these bounds.
@@ -163,6 +163,8 @@ class Scheduling(Claims):
             ledger, done = ticker.ledger, []
             run_ids = {tick: tick_run_id(schedule_id, tick) for tick in ticks}
             await ledger.lock(run_ids.values())
+            missing = [tick for tick, run_id in run_ids.items() if run_id not in ledger.runs]
+            await _refuse_pruned(ledger, schedule_id, missing)
             await ticker.fire([])
             for tick, run_id in run_ids.items():
                 run = ledger.runs.get(run_id)
@@ -202,6 +204,16 @@ class Scheduling(Claims):
         where = "WHERE schedule = ? ORDER BY at DESC LIMIT ?"
         rows = await self._read(lambda session: session.select(SKIPS, where, schedule_id, limit))
         return [Skip(row.at, row.until_at, row.reason) for row in rows]
+
+
+async def _refuse_pruned(ledger: Ledger, schedule_id: str, ticks: list[int]) -> None:
+    span = await ledger.find(PRUNED, schedule_id)
+    if span is not None and any(span.first_at <= tick <= span.last_at for tick in ticks):
+        raise InvalidInput(
+            f"the runs of {schedule_id} from {describe_time(span.first_at)} to "
+            f"{describe_time(span.last_at)} were pruned, so a backfill could run those ticks "
+            "twice; leave that time out"
+        )
 
 
 def _update(ticker: Ticker, spec: ScheduleSpec, is_new: bool) -> None:

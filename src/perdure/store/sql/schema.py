@@ -147,6 +147,14 @@ class SkipRow(Struct, array_like=True):
     reason: Text
 
 
+class PrunedRow(Struct, array_like=True):
+    """The span of a schedule's ticks whose runs may have been pruned. It outlasts the schedule."""
+
+    schedule: str
+    first_at: int
+    last_at: int
+
+
 class EndingRow(Struct, array_like=True):
     """A scheduled run has ended. A note, so that ending it need not lock the schedule."""
 
@@ -254,6 +262,7 @@ TURNS = Table("perdure_turns", KeyRow, ("id",), (("lane", "served_at"),))
 BOUNCES = Table("perdure_bounces", BounceRow, ("id",))
 SCHEDULES = Table("perdure_schedules", ScheduleRow, ("id",), (("wake_at",), ("name",)))
 SKIPS = Table("perdure_skips", SkipRow, ("schedule", "at"))
+PRUNED = Table("perdure_pruned", PrunedRow, ("schedule",))
 ENDINGS = Table("perdure_endings", EndingRow, ("id",))
 WORKERS = Table("perdure_workers", WorkerRow, ("id",))
 DEFINITIONS = Table("perdure_definitions", DefinitionRow, ("name", "kind", "version"))
@@ -263,5 +272,5 @@ SCHEMA = Table("perdure_schema", VersionRow, ("version",))
 
 TABLES: tuple[Table[Any], ...] = (
     *(RUNS, JOURNAL, INBOX, SEEN, STREAM, SEARCH, GATES, LANES, LIMITS, TURNS, BOUNCES),
-    *(SCHEDULES, SKIPS, ENDINGS, WORKERS, DEFINITIONS, SPECS, KEYS, SCHEMA),
+    *(SCHEDULES, SKIPS, PRUNED, ENDINGS, WORKERS, DEFINITIONS, SPECS, KEYS, SCHEMA),
 )
