@@ -169,9 +169,12 @@ class HotRun(Driver):
 
     def _load(self, claim: Claim, now: int) -> bool:
         """False if that has settled it, or will, and none of the run's own code is to run now."""
-        host, history = self._host, History(decode_entries(claim.journal))
-        created, ended, rewinds = history.created, history.ended, goes_back(history)
+        host, entries = self._host, decode_entries(claim.journal)
         self._family = self._outbox = None
+        if len(entries) == 1 and self._start_afresh(claim, entries[0]):
+            return True
+        history = History(entries)
+        created, ended, rewinds = history.created, history.ended, goes_back(history)
         if created.question is not None:
             self._claim = None
             host.spawn(answer_question(host, self.lane, created, self._answered))
@@ -202,6 +205,18 @@ class HotRun(Driver):
         self._retries = history.retries
         if interrupted:
             execution.deliver(Recovered(now, host.worker_id))
+        self._claim = None
+        return True
+
+    def _start_afresh(self, claim: Claim, created: Entry) -> bool:
+        """Most claims are of runs that have no past to replay."""
+        if type(created) is not Created or claim.interrupted or claim.strikes or self._definition:
+            return False
+        if created.question or created.last_step or created.forked_from:
+            return False
+        if created.parent:
+            self._family = Family(self._host, self.run_id, self.lane, created)
+        self._open(self._host.definition(self.lane, created.origin), created).position = 1
         self._claim = None
         return True
 
