@@ -197,3 +197,20 @@ async def test_a_child_by_name_gets_the_version_and_queue_that_its_worker_regist
     far = Worker(db_url, queues=["far"]).register([elsewhere])
     async with far, Worker(db_url).register([parent]), Client(db_url) as client:
         assert await client.run_workflow(parent, timeout=30) == 2
+
+
+async def test_a_child_that_is_cancelled_at_once_has_the_same_id_on_replay(sqlite_client, world):
+    @workflow
+    async def errand() -> None: ...
+
+    @workflow(retry_policy=ONE_RETRY)
+    async def parent(ctx) -> None:
+        child = ctx.start_child(errand)
+        child.cancel()
+        await world.do("note", child.run_id)
+        await world.do("ship")
+
+    world.broken = {"ship"}
+    with pytest.raises(WorkflowFailed):
+        await sqlite_client.run_workflow(parent)
+    assert world.tried == ["note", "ship", "ship"]

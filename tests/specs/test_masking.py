@@ -62,3 +62,13 @@ async def test_a_masked_input_that_is_printed_in_two_halves_is_not_copied(pipes)
     Path("open").touch()
     await pipes.end(run_id)
     assert await pipes.client.get_step_logs(run_id, "a") == "start\n***\n"
+
+
+async def test_each_line_of_a_masked_input_and_a_masked_number_are_hidden(pipes):
+    command = 'echo "$PERDURE_PARAM_TOKEN" | head -1; echo $PERDURE_PARAM_PAY'
+    source = {
+        "params": MASKED | {"pay": {"masked": True}},
+        "steps": [{"name": "a", "run": command}],
+    }
+    run = await pipes.run(source, {"token": "first-line\nsecond-line", "pay": 1234.5})
+    assert await pipes.client.get_step_logs(run.run_id, "a") == "***\n***\n"

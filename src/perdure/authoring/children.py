@@ -55,8 +55,12 @@ def _child_id(execution: Execution, name: str, digest: str) -> str:
     nth, recall = execution.context.count_call(call), execution.recall
     if recall and (known := recall.child_id((Kind.CHILD, name, digest), nth - 1)):
         return known
-    key = f"{execution.created.seed}:{execution.last_step}:{nth}:{call}"
-    return child_id_prefix(execution) + sha256(key.encode()).hexdigest()[:16]
+    # A child that is cancelled at once is not on record, so replay must work out the same id.
+    key, prefix = f"{execution.seed()}:{nth}:{digest}:{name}", child_id_prefix(execution)
+    while True:
+        key = prefix + sha256(key.encode()).hexdigest()[:16]
+        if recall is None or key not in recall.used_ids:
+            return key
 
 
 def call_child(

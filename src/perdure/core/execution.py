@@ -194,10 +194,11 @@ class Execution:
 
     def random(self) -> Random:
         if self._random is None:
-            self._random = Draws(self._seed)
+            self._random = Draws(self.seed)
         return self._random
 
-    def _seed(self) -> str:
+    def seed(self) -> str:
+        """The same here on every replay, and new after a step before this point is redone."""
         turn, calls = turn_name(self._trigger, self._messages), len(self.asked)
         redraws = self.recall.redraws if self.recall else ()
         generations = [r.generation for r in redraws if r.turn == turn and r.calls <= calls]

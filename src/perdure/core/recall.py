@@ -1,7 +1,7 @@
 """What a run's past offers to its code. A run that has never left memory has none of this."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from perdure.core.command import Command, Identity, identity
 from perdure.model.history import Redraw
@@ -17,6 +17,7 @@ class Recall:
         "patches",
         "redraws",
         "settled",
+        "used_ids",
     )
 
     def __init__(self) -> None:
@@ -24,6 +25,7 @@ class Recall:
         self.offered: dict[Identity, deque[Called]] = {}
         self.failed_attempts: dict[int, int] = {}  # by step, over the run's whole life
         self.child_ids: dict[int, str] = {}  # by step
+        self.used_ids: Container[str] = ()  # of all children so far
         self.redraws: list[Redraw] = []
         # The changes that the journal marks, up to and including the turn that is being replayed.
         self.patches: set[str] = set()

@@ -23,6 +23,7 @@ def look_back(execution: Execution, history: History, redraws: list[Redraw]) -> 
     """Give a fresh execution what it needs from all of the journal, superseded or not."""
     execution.last_step, recall = history.last_step, execution.past()
     recall.child_ids, recall.redraws = history.child_ids, redraws
+    recall.used_ids = set(history.child_ids.values())
 
 
 def go_live(execution: Execution, history: History) -> None:

@@ -71,13 +71,14 @@ def _spellings(value: Any, shortest: int) -> Iterator[str]:
     cls: Any = type(value)
     if isinstance(value, str):
         # The token of "Bearer <token>" is often passed on alone.
-        for secret in (value, value.rpartition(" ")[2]):
+        # A key of several lines is often printed one line at a time.
+        for secret in {value, value.rpartition(" ")[2], *map(str.strip, value.splitlines())}:
             if len(secret) >= shortest:
                 yield from (secret, repr(secret)[1:-1], msgspec.json.encode(secret).decode()[1:-1])
                 yield from (quote(secret), quote_plus(secret))
     elif isinstance(value, bytes | bytearray):
         yield from _spellings([value.decode(errors="ignore"), repr(bytes(value))[2:-1]], shortest)
-    elif isinstance(value, int | UUID) and not isinstance(value, bool):
+    elif isinstance(value, int | float | UUID) and not isinstance(value, bool):
         yield from _spellings(str(value), shortest)
     elif isinstance(value, Mapping):
         yield from _spellings(list(value.values()), shortest)
