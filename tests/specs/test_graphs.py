@@ -8,7 +8,7 @@ import pytest
 
 from perdure import Client, Status
 from tests.specs.conftest import is_alive, lines, statuses, write
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, reaches
 
 # A step that is in `broken` fails. One that is in `stuck` stays until it is killed.
 COMMAND = """
@@ -112,3 +112,14 @@ async def test_kill_9_keeps_order_and_limits_and_repeats_no_recorded_step(cli, s
         cli(*command)
         assert graph.started(done) == set(graph.needs) - done
         assert (await client.get_workflow_status("r")).status is Status.SUCCESS
+
+
+async def test_a_resume_from_a_skipped_step_goes_on_from_the_failure(pipes, tmp_path):
+    steps = [
+        {"name": "a", "run": f"test -e '{tmp_path}/mended'"},
+        {"name": "b", "run": "true", "depends_on": "a"},
+    ]
+    run = await pipes.run({"steps": steps})
+    (tmp_path / "mended").touch()
+    await pipes.client.resume_workflow(run.run_id, "b")
+    await reaches(pipes.client, run.run_id, "SUCCESS")

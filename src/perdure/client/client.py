@@ -26,7 +26,7 @@ from perdure.model.errors import (
 )
 from perdure.model.history import History
 from perdure.model.inputs import as_object
-from perdure.model.journal import TIMERS, Called, Entry, encode_entries
+from perdure.model.journal import TIMERS, Called, Entry, Shown, encode_entries
 from perdure.model.limits import check_name, check_page
 from perdure.model.outcomes import result_of
 from perdure.model.records import (
@@ -297,12 +297,21 @@ class Client(Exporting, Keys, Messaging, Pruning, Scheduling, Specs, Why):
                 raise RunConflict(f"run {fork_id!r} already exists, and is no fork of {run_id!r}")
         return fork_id
 
-    async def _find_step(self, run_id: str, wanted: int | str) -> int:
+    async def _find_step(self, run_id: str, wanted: int | str) -> int | None:
         history = describing.read_history((await self._journal(run_id))[1])
         calls = [e for e in (history.entries if history else ()) if type(e) is Called]
         named = [call.step for call in calls if call.name == wanted and call.kind not in TIMERS]
         found = named or [call.step for call in calls if str(call.step) == str(wanted)]
         if not found:
+            entries = history.entries if history else ()
+            shown = {e.name: e.status for e in entries if type(e) is Shown}.get(str(wanted))
+            ended = history.ended if history else None
+            if shown is Status.SKIPPED and ended and ended.status is Status.FAILED:
+                return None  # going on from the failure leads to it
+            if shown is not None:
+                raise InvalidInput(
+                    f"the step {wanted!r} ({shown}) ran no command or task; name one that did"
+                )
             advice = did_you_mean(str(wanted), (c.name for c in calls if c.kind not in TIMERS))
             raise InvalidInput(f"run {run_id} has no step {wanted!r}.{advice}")
         if len(found) > 1:

@@ -57,8 +57,8 @@ def _change_sql(verb: str, table: Table[Any], names: tuple[str, ...], count: int
         return (
             f"DELETE FROM {table.name} WHERE ({', '.join(names)}) IN (SELECT {keys} FROM ({rows}))"
         )
-    value, source = ("?", "") if count == 1 else ("v.column", f" FROM ({rows}) AS v")
-    pairs = [f"{name} = {value}{i}" for i, name in enumerate(names, 1)]
+    value, source = ("?", "") if count == 1 else ("v.column{}", f" FROM ({rows}) AS v")
+    pairs = [f"{name} = {value.format(i)}" for i, name in enumerate(names, 1)]
     sets, tests = ", ".join(pairs[2:]), " AND ".join(pairs[:2])
     return f"UPDATE OR FAIL {table.name} SET {sets}{source} WHERE {tests}"
 
@@ -99,6 +99,8 @@ class SqliteSession(Session):
         matched, verb, table, names = 0, change.verb, change.table, change.names
         for chunk in _chunks(change.rows):
             values = chunk[0] if len(chunk) == 1 else list(chain.from_iterable(chunk))
+            if len(chunk) == 1 and verb == "update":
+                values = (*values[2:], *values[:2])  # the id and revision are tested last
             sql = _change_sql(verb, table, names, len(chunk))
             matched += self.connection.execute(sql, values).rowcount
         return matched
