@@ -1,10 +1,11 @@
 """Timing and checks that all engines share."""
 
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -60,3 +61,28 @@ def worker_process(engine: str, url: str) -> Iterator[int]:
             yield worker.pid
         finally:
             worker.kill()
+
+
+@contextmanager
+def background(*arguments: object) -> Iterator[None]:
+    """A program that runs, unheard, for as long as the block lasts."""
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(list(map(str, arguments)), cwd=ROOT, stdout=quiet, stderr=quiet) as child:
+        try:
+            yield
+        finally:
+            child.kill()
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+def until_listening(port: int) -> None:
+    for _ in range(600):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.05)
+    raise SystemExit(f"the program that should listen on port {port} has not started")

@@ -1,6 +1,7 @@
 import pytest
 
 from perdure import activity
+from tests.remote.carriers import db_url, pytest_generate_tests, sqlite_url  # noqa: F401
 
 
 class World:

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.engine.conftest import engine, lone_client  # noqa: F401
+from tests.remote.carriers import db_url, pytest_generate_tests, sqlite_url  # noqa: F401
 
 APP = """
 import asyncio, os, sys

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ log = logging.getLogger("perdure")
 
 _MECHANISMS = ("", "PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "MSK")
 _PARTITIONS = 32
+_ADMIN_SECONDS = 3
 _RETENTION_MS = 3_600_000
 # Its sender has long since asked again by HTTP.
 _STALE = 5 * SECOND
@@ -52,11 +54,22 @@ class Bridge:
         )
         if sasl and (missing := [name for name in needed if not _setting(name)]):
             raise InvalidInput(f"PERDURE_KAFKA_SASL={sasl} needs PERDURE_KAFKA_{missing[0]}")
+        if _setting("PASSWORD") and _setting("PASSWORD") == _setting("WORKER_PASSWORD"):
+            raise InvalidInput(
+                "PERDURE_KAFKA_WORKER_PASSWORD is handed to every worker, so it must not be the "
+                "server's own; give the workers a Kafka account of theirs"
+            )
+        try:
+            ca_pem = Path(ca_file).read_text() if ca_file else ""
+        except (OSError, ValueError) as error:
+            raise InvalidInput(f"PERDURE_KAFKA_CA_FILE cannot be read as PEM: {error}") from None
+        if not re.fullmatch(r"[\w.-]{0,100}", _setting("PREFIX"), re.ASCII):
+            raise InvalidInput("PERDURE_KAFKA_PREFIX can have up to 100 letters, digits and . _ -")
         self._own = KafkaAccess(
             brokers,
             _setting("PREFIX") or "perdure",
             tls=bool(sasl or ca_file) or _is_on("TLS"),
-            ca_pem=Path(ca_file).read_text() if ca_file else "",
+            ca_pem=ca_pem,
             sasl=sasl,
             username=_setting("USERNAME"),
             password=_setting("PASSWORD"),
@@ -90,15 +103,19 @@ class Bridge:
 
     def _create(self, topic: str) -> None:
         """It may exist, or the brokers may make it on first use; if not, HTTP carries on."""
-        with suppress(KafkaException):
+        try:
             admin = AdminClient(self._config)
             admin.poll(0)  # which fetches a first token
-            new = NewTopic(topic, _PARTITIONS, config={"retention.ms": str(_RETENTION_MS)})
-            try:
-                admin.create_topics([new], request_timeout=2)[topic].result()
-            except KafkaException as error:
-                log.debug("the topic %s was not made: %s", topic, error)
-                admin.list_topics(topic, timeout=2)
+            cluster = admin.list_topics(timeout=_ADMIN_SECONDS)
+            if topic not in cluster.topics and cluster.controller_id in cluster.brokers:
+                new = NewTopic(topic, _PARTITIONS, config={"retention.ms": str(_RETENTION_MS)})
+                with suppress(KafkaException):  # another server was first, or it is not allowed
+                    admin.create_topics([new], request_timeout=_ADMIN_SECONDS)[topic].result()
+            if error := admin.list_topics(topic, timeout=_ADMIN_SECONDS).topics[topic].error:
+                raise KafkaException(error)
+        except Exception as error:  # also whatever AWS's signer raises
+            self._prepared.discard(topic)
+            log.warning("the topic %s is not ready, so HTTP has to do for now: %s", topic, error)
 
     async def lend_token(self) -> tuple[str, float]:
         if not self._own.lends_tokens:

@@ -47,6 +47,7 @@ from perdure.store.remote.protocol import method
 from perdure.worker.retention import remove_logs
 
 _READS = "get_run list_runs held_up gates read_stream voided skips first_entry progress"
+_NO_ONES_TOKEN = -1
 _WORK = "register heartbeat poll claim admit fire specs_in_use held reload release reap retire"
 # Those that any key may call decide by its role, below.
 RULES = {
@@ -86,10 +87,15 @@ class Gateway:
 
     async def commit(self, writes: Sequence[Write]) -> list[Verdict]:
         """Through the server's own batcher, so that all who call share its commits."""
+        stored: list[Write] = []
         for write in writes:
             await self._vet.write(write)
-        # The caller may be repeating a signal whose id it made up.
-        stored = [replace(w, fresh=False) if type(w) is Send else w for w in writes]
+            if type(write) is Send:  # the caller may be repeating a signal whose id it made up
+                write = replace(write, fresh=False)
+            elif type(write) is Turn and write.new is None:
+                is_own = await self._vet.may_hold(write.run_id, write.token)
+                write = write if is_own else replace(write, token=_NO_ONES_TOKEN)
+            stored.append(write)
         results: list[Any] = []
         done: asyncio.Future[None] = self._link.loop.create_future()
 
@@ -115,9 +121,13 @@ class Gateway:
 
     # Reading
 
-    async def _secrets(self, run_id: str) -> Metadata:
-        first = await self._store.first_entry(run_id)
-        return load_metadata(History(decode_entries(first[1])).created) if first else Metadata()
+    async def _redacted(self, run_id: str, journal: bytes) -> bytes:
+        try:
+            if not journal or (first := await self._store.first_entry(run_id)) is None:
+                return b""
+            return redact(journal, load_metadata(History(decode_entries(first[1])).created))
+        except ValueError:
+            return b"damaged, and withheld since its secrets cannot be told apart\n"
 
     async def read_journal(
         self, run_id: str, seq: int | None
@@ -129,7 +139,7 @@ class Gateway:
         if self._key.role is Role.WORKER:  # to answer a query
             await self._vet.lane(run.lane)
             return found
-        return run, redact(journal, await self._secrets(run_id)) if journal else journal, end
+        return run, await self._redacted(run_id, journal), end
 
     async def first_entry(self, run_id: str) -> tuple[Lane, bytes] | None:
         require(self._key, Need.ACT)
@@ -146,7 +156,7 @@ class Gateway:
         for stop in progress.stopped:
             stop.tail = stop.tail[stop.tail.rfind(b"\n", 0, -1) + 1 :]
             if self._key.role is Role.VIEWER:
-                stop.tail = redact(stop.tail, await self._secrets(stop.run_id))
+                stop.tail = await self._redacted(stop.run_id, stop.tail)
         return progress
 
     async def schedules(self, schedule_id: str | None) -> list[StoredSchedule]:
@@ -229,27 +239,29 @@ class Gateway:
 
     async def claim(self, worker_id: str, wanted: Wanted) -> list[Claim]:
         await self._vet.wanted(wanted)
-        return await self._store.claim(self._vet.worker(worker_id), wanted)
+        return self._vet.taken(await self._store.claim(self._vet.worker(worker_id), wanted))
 
     async def admit(self, worker_id: str, wanted: Wanted) -> Admission:
         await self._vet.wanted(wanted)
-        return await self._store.admit(self._vet.worker(worker_id), wanted)
+        admission = await self._store.admit(self._vet.worker(worker_id), wanted)
+        self._vet.taken(admission.claims)
+        return admission
 
     async def fire(self, worker_id: str, firing: Firing) -> list[Claim]:
         firing.offer = self._vet.offer(firing.offer)
         firing.room = {kind: firing.room.get(kind, 0) for kind in ("workflow", "activity")}
-        return await self._store.fire(self._vet.worker(worker_id), firing)
+        return self._vet.taken(await self._store.fire(self._vet.worker(worker_id), firing))
 
     async def held(self, worker_id: str) -> dict[str, int]:
         return await self._store.held(self._vet.worker(worker_id))
 
     async def reload(self, run_id: str, token: int) -> Claim | None:
-        return await self._store.reload(run_id, self._vet.token(token))
+        is_own = await self._vet.may_hold(run_id, token)
+        return await self._store.reload(run_id, token) if is_own else None
 
     async def release(self, tokens: dict[str, int]) -> None:
-        await self._store.release(
-            {run_id: self._vet.token(token) for run_id, token in tokens.items()}
-        )
+        own = [hold for hold in tokens.items() if await self._vet.may_hold(*hold)]
+        await self._store.release(dict(own))
 
     async def retire(self, worker_id: str) -> None:
         await self._store.retire(self._vet.worker(worker_id))

@@ -9,6 +9,7 @@ import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from contextlib import suppress
 from typing import Annotated, Any
+from zlib import crc32
 
 import msgspec
 from fastapi import Response
@@ -16,7 +17,7 @@ from msgspec import Meta, Struct
 
 from perdure.model import codec
 from perdure.model.environment import lease_seconds
-from perdure.model.errors import BusinessError, InvalidInput, RemoteError, RunConflict
+from perdure.model.errors import AccessDenied, BusinessError, InvalidInput, RemoteError, RunConflict
 from perdure.model.limits import check_name
 from perdure.model.records import DEFAULT_QUEUE, DONE, Claim, DefinitionInfo, Offer, Peer, Wanted
 from perdure.model.times import SECOND
@@ -84,10 +85,13 @@ async def poll_task(call: Call, body: PollRequest) -> Task:
     """Waits up to `wait` seconds for a call of one of the activities."""
     gateway, store = Gateway(call.link, call.key), call.link.store
     names = [check_name("an activity's name", name) for name in body.activities]
-    queues = body.queues and [check_name("a queue", queue) for queue in body.queues]
-    presence = _peer(
-        call, check_name("worker", body.worker), Offer([], dict.fromkeys(names, ""), queues)
-    )
+    queues = [check_name("a queue", queue) for queue in body.queues or ()] or None
+    if (allowed := call.key.queues) is not None and not set(queues or ()) <= set(allowed):
+        raise AccessDenied(f"the API key is limited to the queues {', '.join(allowed)}")
+    offer = Offer([], dict.fromkeys(names, ""), queues)
+    # Those who poll under one name for different activities are different workers.
+    name = f"{check_name('worker', body.worker):.80}-{crc32(encode(offer)):08x}"
+    presence = _peer(call, name, offer)
     schema = {"type": "object", "properties": {}, "required": [], "additionalProperties": True}
     known = {info.name for info in await store.definitions() if info.kind == "activity"}
     queue = (queues or call.key.queues or [DEFAULT_QUEUE])[0]

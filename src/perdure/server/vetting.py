@@ -1,5 +1,7 @@
 """Whether a key may make a write, or reach a lane."""
 
+from collections import OrderedDict
+
 from msgspec.structs import replace
 
 from perdure.model.errors import AccessDenied, InvalidInput
@@ -8,20 +10,37 @@ from perdure.model.journal import (
     Created,
     Entry,
     Failed,
+    ResumeRequested,
     Retrying,
     Signalled,
+    Streaming,
     UpdateRequested,
     decode_entries,
 )
-from perdure.model.keys import KeyRecord, Role
+from perdure.model.keys import KeyRecord
 from perdure.model.limits import check_name
-from perdure.model.records import DEFAULT_QUEUE, Effects, Lane, Offer, Send, Turn, Wanted, Write
+from perdure.model.records import (
+    DEFAULT_QUEUE,
+    Claim,
+    Effects,
+    Lane,
+    NewRun,
+    Offer,
+    Send,
+    Turn,
+    Wanted,
+    Write,
+    first_turn,
+)
 from perdure.model.schedules import ScheduleSpec
 from perdure.model.status import Status
 from perdure.server.access import Need, require
 from perdure.store.interface import Store
 
 _MOST_CLAIMED = 1000
+_MOST_HOLDS = 20_000
+# The latest holds that were seen to be a key's own, which saves a read for each turn.
+_holds: OrderedDict[tuple[str, str, int], None] = OrderedDict()
 
 
 def _only(line: bytes, *kinds: type[Entry]) -> Entry:
@@ -34,23 +53,58 @@ def _only(line: bytes, *kinds: type[Entry]) -> Entry:
     return entry
 
 
+def _new_child(parent: str, child: Turn) -> NewRun:
+    """It may be on any queue, so it must not come with a history, such as an approval."""
+    first, end, rest = child.body.partition(b"\n")
+    new, created = child.new, _only(first + end, Created) if first else None
+    if rest:
+        _only(rest, ResumeRequested)
+    if (
+        new is None
+        or type(created) is not Created
+        or created.parent is None
+        or not created.parent.run_id == new.parent == parent
+        or created.question
+        or new.schedule
+        or child != first_turn(child.run_id, new, child.body, child.due_at or 0)
+    ):
+        raise AccessDenied("a worker can only start children of a run that it holds")
+    for name in child.run_id, new.lane.name, new.lane.queue or DEFAULT_QUEUE:
+        check_name("an id or name", name)
+    return new
+
+
 class Vetting:
     def __init__(self, store: Store, key: KeyRecord) -> None:
         self._store = store
         self._key = key
+        self._tag = key.tag
         self._queues_of: dict[str, set[str]] = {}
 
     def worker(self, worker_id: str) -> str:
-        if not worker_id.endswith(f"-{self._key.tag}"):
+        if not worker_id.endswith(f"-{self._tag}"):
             raise AccessDenied("that worker belongs to another key")
         return check_name("a worker's id", worker_id)
 
-    @staticmethod
-    def token(token: int) -> int:
-        """A run's token is the proof of holding it, and a run that nobody holds has the token 0."""
-        if token <= 0:
-            raise AccessDenied("only the worker that holds a run can do that")
-        return token
+    async def may_hold(self, run_id: str, token: int) -> bool:
+        """The store's fence checks the token, but that alone is no proof: a run that is held from
+        its start has its seed as its token, which its journal and its id give away."""
+        if (self._tag, run_id, token) not in _holds:
+            run = await self._store.get_run(run_id)
+            if run is None or not (run.owner or "").endswith(f"-{self._tag}") or token <= 0:
+                return False
+            self._note(run_id, token)
+        return True
+
+    def taken(self, claims: list[Claim]) -> list[Claim]:
+        for claim in claims:
+            self._note(claim.run_id, claim.token)
+        return claims
+
+    def _note(self, run_id: str, token: int) -> None:
+        _holds[self._tag, run_id, token] = None
+        if len(_holds) > _MOST_HOLDS:
+            _holds.popitem(last=False)
 
     # Queues
 
@@ -94,7 +148,6 @@ class Vetting:
     async def write(self, write: Write) -> None:
         if type(write) is Turn and write.new is None:
             require(self._key, Need.WORK)
-            self.token(write.token)
         elif type(write) is Turn and write.new is not None and write.new.owner is not None:
             require(self._key, Need.ADMINISTER)  # a client and a worker in one
             require(self._key, Need.WORK)
@@ -127,9 +180,7 @@ class Vetting:
 
     async def _effects(self, run_id: str, effects: Effects) -> None:
         for child in effects.children:
-            new = child.new
-            if new is None or new.parent != run_id or new.schedule or child.effects:
-                raise AccessDenied("a worker can only start children of a run that it holds")
+            new = _new_child(run_id, child)
             if new.owner is not None:
                 self.worker(new.owner)
                 await self.lane(new.lane)
@@ -139,10 +190,13 @@ class Vetting:
                 != effects.parent_step
             ):
                 raise AccessDenied("a run can only report on its own step")
-        children = {child.run_id for child in effects.children}
         for target, line in effects.signals:
-            _only(line, Signalled)
-            if self._key.role is Role.WORKER and self._key.queues and target not in children:
+            if type(_only(line, Signalled, Streaming)) is Streaming:
+                own = await self._store.get_run(run_id)
+                if own is None or own.parent != target:
+                    raise AccessDenied("a run can only stream to its own parent")
+            elif self._key.queues is not None:
+                # As stored, since a turn can name any run as its child.
                 run = await self._store.get_run(target)
                 if run is not None and run.parent != run_id:
                     await self.lane(run.lane)

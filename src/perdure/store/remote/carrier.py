@@ -5,6 +5,7 @@ repeated or late changes nothing, and one that is lost is made up for by HTTP.
 """
 
 import asyncio
+import logging
 import time
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -18,8 +19,11 @@ from perdure.store.remote.protocol import Welcome, encode, method
 if TYPE_CHECKING:
     from perdure.store.remote.http import HttpStore
 
+log = logging.getLogger("perdure")
+
 _REPLY_SECONDS = 2.0
 _REST_SECONDS = 5.0
+_LONGEST_REST_SECONDS = 120.0
 
 
 class Carrier:
@@ -32,7 +36,7 @@ class Carrier:
         self._seal = Seal(hash_of(api_key))
         self._loop = asyncio.get_running_loop()
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
-        self._rest_until = 0.0
+        self._rest, self._rest_until = _REST_SECONDS, 0.0
         topic = kafka.tasks_topic(access, group_id)
         self._wire = Wire(kafka.settings(access, self._token), topic, topic, self._receive)
         self.start = self._wire.start
@@ -61,8 +65,8 @@ class Carrier:
         partitions = self._wire.partitions
         if name not in CARRIED or not partitions or time.monotonic() < self._rest_until:
             return None
-        if name == "commit" and not all(type(write) is Turn for write in arguments[0]):
-            return None  # only a turn has a fence against arriving late
+        if name == "commit" and not all(type(w) is Turn and not w.new for w in arguments[0]):
+            return None  # only the turn of a run that is held has a fence against arriving late
         request = Request(
             new_token(), self._http.now(), name, encode(arguments), self._group_id, partitions[0]
         )
@@ -77,8 +81,12 @@ class Carrier:
         finally:
             del self._waiting[request.id]
         if not waiter.done():
-            self._rest_until = time.monotonic() + _REST_SECONDS
-        if not waiter.done() or waiter.result().refusal:
+            log.warning("no answer through Kafka, so HTTP has to do for %g s", self._rest)
+            self._rest_until = time.monotonic() + self._rest
+            self._rest = min(2 * self._rest, _LONGEST_REST_SECONDS)
+            return None
+        self._rest = _REST_SECONDS
+        if waiter.result().refusal:
             return None
         result = method(name).result.decode(waiter.result().result)
         if name != "commit":

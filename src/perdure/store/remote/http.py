@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -163,12 +162,13 @@ class HttpStore:
             return data
         if status in _PASSING_STATUSES:
             raise StoreUnavailable(f"status {status}")
-        refusal = Refusal(
-            "StoreError", f"{self._url} answered with status {status}; is it a Perdure server?"
-        )
-        with suppress(msgspec.DecodeError):
-            refusal = msgspec.json.decode(data, type=Refusal)
-        error = refusal.as_exception()
+        try:
+            error = msgspec.json.decode(data, type=Refusal).as_exception()
+        except msgspec.DecodeError:
+            if status == 413:
+                raise StoreError(f"a proxy before {self._url} finds the call too large") from None
+            # From a proxy, or a server that is stopping. No run must fail because of that.
+            raise StoreUnavailable(f"status {status}; is it a Perdure server?") from None
         if isinstance(error, AccessDenied):
             error.is_final = status == 401
         raise error

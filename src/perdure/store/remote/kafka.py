@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
+from importlib import import_module
 from typing import Any
 from urllib.parse import quote
 
@@ -71,15 +72,20 @@ class Seal:
 def msk_token(region: str, role_arn: str = "") -> tuple[str, float]:
     """From this process's AWS identity. The signer counts in milliseconds, and Kafka in seconds."""
     with needs_extra("msk"):
-        import aws_msk_iam_sasl_signer as msk  # type: ignore[import-untyped]
-
-        signer = msk.MSKAuthTokenProvider
-
+        signer = import_module("aws_msk_iam_sasl_signer.MSKAuthTokenProvider")
     if role_arn:
         token, expiry = signer.generate_auth_token_from_role_arn(region, role_arn)
     else:
         token, expiry = signer.generate_auth_token(region)
     return token, expiry / 1000
+
+
+def _token(source: TokenSource) -> tuple[str, float]:
+    try:
+        return source()
+    except Exception as error:  # which the client would only report as a timeout
+        log.warning("there is no token for MSK: %s", error)
+        raise
 
 
 def settings(access: KafkaAccess, tokens: TokenSource) -> dict[str, Any]:
@@ -90,7 +96,7 @@ def settings(access: KafkaAccess, tokens: TokenSource) -> dict[str, Any]:
         config["ssl.ca.pem"] = access.ca_pem
     if access.sasl == "MSK":
         # The client asks again before each token runs out.
-        config |= {"sasl.mechanisms": "OAUTHBEARER", "oauth_cb": lambda _: tokens()}
+        config |= {"sasl.mechanisms": "OAUTHBEARER", "oauth_cb": lambda _: _token(tokens)}
     elif access.sasl:
         config |= {"sasl.mechanisms": access.sasl, "sasl.username": access.username}
         config["sasl.password"] = access.password
@@ -152,6 +158,8 @@ class Wire:
 
         def assigned(_: object, partitions: list[Any]) -> None:
             self.partitions = [each.partition for each in partitions]
+            if partitions:
+                log.info("messages now come through Kafka, on the topic %s", self._topic)
 
         try:
             consumer.subscribe(
