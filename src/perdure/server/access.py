@@ -133,9 +133,22 @@ def bearer(request: HTTPConnection) -> str | None:
     return _credentials(request, "bearer") or None
 
 
+def cookie_name(request: HTTPConnection) -> str:
+    """Cookies ignore ports, and two servers on one host must not sign each other out."""
+    port = request.headers.get("host", "").rpartition(":")[2]
+    return f"perdure_key_{port}" if re.fullmatch("[0-9]+", port) else "perdure_key"
+
+
+def credential(request: HTTPConnection) -> str | None:
+    """The key in the header, or that of the dashboard's sign-in, which other sites cannot use."""
+    if (secret := bearer(request)) or not is_same_origin(request):
+        return secret
+    return request.cookies.get(cookie_name(request))
+
+
 def bearer_or_password(request: HTTPConnection) -> str | None:
     """A browser sends a password unasked, for other sites too: only for pages that hold no data."""
     with suppress(ValueError):
         typed = b64decode(_credentials(request, "basic")).decode().partition(":")[2]
-        return typed.strip() or bearer(request)
+        return typed.strip() or credential(request)
     return None

@@ -12,7 +12,7 @@ from fastapi.openapi.utils import get_openapi
 from perdure.client.client import Client
 from perdure.model.extras import needs_extra
 from perdure.observing.metrics import Metrics
-from perdure.server import docs, metrics, remote, rest, rest_admin, tasks
+from perdure.server import docs, metrics, remote, rest, rest_admin, tasks, ui
 from perdure.server.access import Doorkeeper
 from perdure.server.routing import KeepSlashes, components, handle_errors
 from perdure.store.url import default_database
@@ -20,7 +20,15 @@ from perdure.store.url import default_database
 if TYPE_CHECKING:
     from perdure.worker.worker import Worker
 
-ROUTES = [rest.routes, rest_admin.routes, tasks.routes, remote.routes, metrics.routes, docs.routes]
+ROUTES = [
+    rest.routes,
+    rest_admin.routes,
+    tasks.routes,
+    remote.routes,
+    metrics.routes,
+    docs.routes,
+    *ui.ROUTES,
+]
 
 
 def create_app(

@@ -20,7 +20,14 @@ from perdure.client.client import Client
 from perdure.model import codec, errors
 from perdure.model.keys import KeyRecord
 from perdure.model.limits import MAX_PAYLOAD_BYTES
-from perdure.server.access import LOCAL_USER, Doorkeeper, Need, bearer, bearer_or_password, require
+from perdure.server.access import (
+    LOCAL_USER,
+    Doorkeeper,
+    Need,
+    bearer_or_password,
+    credential,
+    require,
+)
 from perdure.store.link import Link
 from perdure.store.remote.protocol import Refusal
 
@@ -112,7 +119,7 @@ def json_response(value: Any, status: int = 200) -> Response:
 class Routes:
     """The only way to add a route, so that none is without a rule."""
 
-    def __init__(self, tag: str, find_key: Callable[[Request], str | None] = bearer) -> None:
+    def __init__(self, tag: str, find_key: Callable[[Request], str | None] = credential) -> None:
         self._find_key = find_key
         self.router = APIRouter(tags=[tag])
         self.types: list[Any] = [Refusal]

@@ -8,7 +8,10 @@ from perdure.store.sql.keyring import Keyring
 from perdure.store.sql.pruning import Pruning
 from perdure.store.sql.queries import Queries
 from perdure.store.sql.scheduling import Scheduling
+from perdure.store.sql.survey import Survey
 
 
-class SqlStore(Admissions, Catalogue, Inspecting, Counting, Keyring, Pruning, Scheduling, Queries):
+class SqlStore(
+    Admissions, Catalogue, Inspecting, Counting, Keyring, Pruning, Scheduling, Survey, Queries
+):
     """The worker's transactions and the client's, over one set of connections."""

@@ -1,0 +1,95 @@
+"""How long the dashboard's pages take with a big history, a long run and a big graph."""
+
+import argparse
+import asyncio
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack
+from functools import partial
+
+import httpx
+
+from benchmarks.history import Sql, fill, on_sqlite
+from benchmarks.measuring import Stopwatch, expect
+from perdure import Client, SpecBuilder, Worker, activity, workflow
+from tests.store.helpers import LANE, name_of, opened, start
+from tests.support.api import local_server
+from tests.support.servers import running_server
+
+SAMPLES = 11
+PAGES = (
+    *("", "runs", "runs?status=FAILED", "runs?q=customer%3D7"),
+    *(f"runs?name={LANE.name}&status={status}" for status in ("FAILED", "SUCCESS")),
+    *("runs?name=short&status=SUCCESS", "runs?until=2001-01-01", "runs/short", "approvals"),
+    *("schedules", "schedules/nightly", "registry", "start", "workers", "keys"),
+    *("runs/long", "runs/long?tab=events", "runs/graph", "registry/workflow/graph"),
+)
+
+
+@activity
+async def step(number: int) -> int:
+    return number
+
+
+@workflow(name="short")
+async def steps(count: int) -> None:
+    for first in range(0, count, 100):
+        await asyncio.gather(*map(step, range(first, min(first + 100, count))))
+
+
+async def add_runs(url: str) -> None:
+    graph = SpecBuilder("graph")
+    with graph.parallel():
+        for _ in range(27):
+            with graph.sequence():
+                for number in range(36):
+                    graph.task("step", number)
+    async with Worker(url), Client(url) as client:
+        await client.deploy_spec(graph)
+        await client.run_workflow("graph", run_id="graph")
+        await client.run_workflow(steps, {"count": 10}, run_id="short")
+        await client.run_workflow(steps, {"count": 10_000}, run_id="long")
+        await client.schedule_workflow(steps, "0 3 * * *", {"count": 1}, schedule_id="nightly")
+
+
+async def measure(url: str, sql: Sql, runs: int) -> None:
+    await add_runs(url)
+    async with opened(url) as store:
+        await store.commit([start("first of its lane")])
+    concat = {"concat": "'old ' || n"} if url.startswith("sqlite") else {}
+    await asyncio.to_thread(fill, sql, runs, runs // 10, **concat)
+    # More than the overview looks at fall within its period.
+    hour_ago = int(time.time() - 3600) * 10**6
+    recent = f"created_at BETWEEN {runs - 20_000} AND {runs}"
+    sql(f"UPDATE perdure_runs SET created_at = created_at + {hour_ago} WHERE {recent}")
+    async with local_server(url) as server, httpx.AsyncClient(trust_env=False, timeout=60) as http:
+        for page in PAGES:
+            path, seconds = f"/ui/{page}".removesuffix("/"), []
+            for _ in range(SAMPLES):
+                with Stopwatch() as watch:
+                    response = await http.get(server + path)
+                expect(f"the status of {path}", response.status_code, 200)
+                seconds.append(watch.seconds)
+            size = len(response.content) // 1000
+            print(f"{statistics.median(seconds) * 1e3:6.1f} ms {size:4} kB  {path}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.pages", description=__doc__)
+    parser.add_argument("--db", choices=["sqlite", "postgresql", "mysql"], default="sqlite")
+    parser.add_argument("--runs", type=int, default=1_000_000, help="finished runs to add")
+    options = parser.parse_args()
+    with ExitStack() as stack:
+        if options.db == "sqlite":
+            path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/perdure.db"
+            url, sql = f"sqlite:///{path}", partial(on_sqlite, path)
+        else:
+            server = stack.enter_context(running_server(options.db))
+            url = server.new_database()
+            sql = partial(server.sql, database=name_of(url))
+        asyncio.run(measure(url, sql, options.runs))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,242 @@
+"""What the pages say and refuse, read over HTTP."""
+
+import asyncio
+import html
+import re
+from functools import partial
+from urllib.parse import quote
+
+import pytest
+
+from perdure import Client, Limits, SpecBuilder, Window, activity, current_activity, workflow
+from perdure.server.ui import overview
+from perdure.store.sql import survey
+from tests.server.conftest import as_key, http, refusal, serving
+from tests.support.api import local_server
+from tests.support.waiting import eventually, reaches
+from tests.ui.conftest import HTML
+
+SECTIONS = "", "/runs", "/start", "/approvals", "/schedules", "/schedule-form", "/registry"
+PAGES = [f"/ui{path}" for path in (*SECTIONS, "/workers", "/keys")]
+
+
+async def read(api, path, **options):
+    response = await api.get(path, **options)
+    assert response.status_code == 200, response.text
+    assert "default-src 'none'" in response.headers["Content-Security-Policy"]
+    return response.text
+
+
+def words(page):
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", page)).split())
+
+
+def as_submitted(page):
+    """What a browser would send of the page's form, if nobody touched it."""
+    inputs = re.findall(r'<input (?:type="\w+" )?name="([^"]*)"[^>]* value="([^"]*)"([^>]*)', page)
+    radios = {name for name, _, rest in inputs if "checked" in rest}
+    pairs = [
+        (name, value) for name, value, rest in inputs if name not in radios or "checked" in rest
+    ]
+    pairs += re.findall(r'<textarea name="([^"]*)"[^>]*>\n([^<]*)', page)
+    pairs += re.findall(
+        r'<select name="([^"]*)">(?:(?!</select>).)*?"([^"]*)" selected', page, re.S
+    )
+    return {name: html.unescape(value) for name, value in pairs}
+
+
+async def test_empty_pages_say_what_to_do_next(db_url):
+    async with local_server(db_url) as url, http(url) as api:
+        for path in PAGES:
+            assert 'class="empty"' in await read(api, path), path
+
+
+async def test_the_overview_counts_runs_and_finds_what_needs_attention(db_url, monkeypatch):
+    @workflow
+    async def job(ctx, fails=False):
+        if fails:
+            raise ValueError("no")
+
+    async with serving(db_url) as api:
+        client = api.client
+        for fails, status in (False, "SUCCESS"), (False, "SUCCESS"), (True, "FAILED"):
+            await reaches(client, await client.start_workflow(job, {"fails": fails}), status)
+        await client.start_workflow("orphan", allow_unknown=True)
+        await client.start_workflow("keyed", allow_unknown=True, key="tenant")
+        await client.start_workflow("later", allow_unknown=True, delay=3600)
+        said = words(await read(api, "/ui"))
+        assert "Pending 3 now" in said and "Succeeded 2 in the last 24h Failed 1 " in said
+        assert re.findall(r"(\w+) No worker", said) == ["keyed", "orphan"]
+        monkeypatch.setattr(overview, "MOST_RUNS", 4)
+        assert "Succeeded 0 of the latest 4 Failed 1 " in words(await read(api, "/ui"))
+        await client.set_queue_limits("default", Limits(rate=5))
+        assert "queue default" in await read(api, "/ui/workers")
+
+
+async def test_paging_finds_each_matching_run_once(db_url, monkeypatch):
+    monkeypatch.setattr("perdure.server.ui.runs._PAGE", 2)
+    monkeypatch.setattr(survey, "_SCAN_FOR_SEVERAL", 3)
+
+    @workflow(searchable=["by3"])
+    async def even(ctx, by3): ...
+
+    @workflow(searchable=["by3"])
+    async def odd(ctx, by3): ...
+
+    async with local_server(db_url) as url, http(url) as api, Client(db_url) as client:
+        for n in range(14):
+            await client.start_workflow([even, odd][n % 2], {"by3": n % 3}, run_id=f"{n:02}")
+            if n < 5:
+                await client.cancel_workflow(f"{n:02}")
+        times = [run.created_at for run in reversed(await client.list_workflows())]
+        since, until = (quote(times[n].isoformat()) for n in (3, 9))
+        for query, expected in {
+            "": range(14),
+            "name=odd": range(1, 14, 2),
+            "name=even&status=cancelled": [0, 2, 4],
+            "q=by3%3D0&name=even&status=PENDING": [6, 12],
+            f"since={since}&until={until}": range(3, 9),
+            "q=07": [7],
+            "q=nothing&within=1h": [],
+        }.items():
+            found, links = [], [f"ui/runs?{query}"]
+            while links:
+                page = await read(api, f"/{html.unescape(links[0])}")
+                found += map(int, re.findall(r'name="run" value="(\d+)"', page))
+                links = re.findall(r'href="\.\./([^"]*)">Older', page)
+            assert found == sorted(expected, reverse=True), query
+
+
+async def test_no_page_shows_a_secret_or_a_users_markup(sqlite_url):
+    token, pin, markup = "s3cr3t-token-123", "pin-4711", "<script>alert(1)</script>"
+
+    @activity
+    async def leak(text, fails=False):
+        for half in text[:10], text[10:]:
+            current_activity().emit(half)
+        if fails:
+            raise OSError(text)
+        return text
+
+    @workflow(searchable=["note"])
+    async def leaky(ctx, note, pin=""):
+        text = f"{ctx.metadata['auth']} {note} {pin}"
+        ctx.emit({"said": await leak(text)})
+        await ctx.wait_for_signal("go")
+        if await ctx.wait_for_approval("ok", message=text):
+            await leak(text, True)
+        return text
+
+    spec = SpecBuilder("outer")
+    spec.child("leaky", {"note": markup, "pin": spec.input("pin", str, masked=True)})
+    async with serving(sqlite_url) as api:
+        client, secrets = api.client, {"auth": token}
+        await client.deploy_spec(spec)
+        await client.schedule_workflow(
+            "outer", "0 0 1 1 *", {"pin": pin}, schedule_id="s", metadata=secrets
+        )
+        paths = [*PAGES, "/ui/schedules/s", "/ui/schedule-form?edit=s"]
+        for approved, ending in (True, "FAILED"), (False, "SUCCESS"), (None, "WAITING"):
+            outer = await client.start_workflow("outer", {"pin": pin}, metadata=secrets)
+            inner = (await eventually(partial(client.list_workflows, parent_run_id=outer)))[
+                0
+            ].run_id
+            await client.signal_workflow(inner, "go", token)
+            await eventually(partial(client.list_approvals, run_id=inner))
+            if approved is not None:
+                await client.approve_workflow(inner, approved, comment=f"{token} {markup}")
+            await reaches(client, outer, ending)
+            tabs = "timeline", "output", "events"
+            paths += [f"/ui/runs/{run}?tab={tab}" for run in (outer, inner) for tab in tabs]
+        pages = {path: await read(api, path) for path in paths}
+        for path, page in pages.items():
+            assert not [text for text in (token, pin, markup) if text in page], path
+        assert f"*** {markup} ***" in words(pages[paths[-2]])
+
+
+@pytest.mark.parametrize(
+    "when",
+    [
+        {"cron": "0 9 * * MON", "timezone": "Europe/Berlin"},
+        {"interval": 1_234_567.5},
+        {"window": Window("Sat,Sun", "22:00", "02:00:30", 1800)},
+    ],
+)
+async def test_saving_a_schedule_changes_only_what_was_edited(api, when):
+    spec = SpecBuilder("report")
+    spec.input("pin", int, masked=True)
+    spec.input("note", str, default="x")
+    spec.input("tags", list, default=[])
+    spec.sleep(1)
+    await api.client.deploy_spec(spec)
+    options = {"metadata": {"auth": "token"}, "priority": 3, "key": "k", "overlap": "queue"}
+    options |= {"pause_after_failures": 2, "cooldown": 90, "schedule_id": "s", **when}
+    data = {"pin": 4711, "note": "", "tags": [2**70]}
+    await api.client.schedule_workflow("report", input_data=data, **options)
+    before = await api.client._schedule("s")
+    form = as_submitted(await read(api, "/ui/schedule-form?edit=s"))
+    saved = await api.post("/ui/schedule-form", data=form | {"max_instances": "4"})
+    assert saved.json()["go"] == "../ui/schedules/s"
+    before.spec.max_instances = 4
+    assert await api.client._schedule("s") == before
+    twin = form | {"edit": "", "workflow": "report", "schedule_id": "s", "input.pin": "1"}
+    assert "already" in refusal(await api.post("/ui/schedule-form", data=twin), 409)
+
+
+async def test_a_sign_in_serves_only_its_role_and_this_site(api, keys):
+    asked = await api.get("/ui/runs/a%2Fb?tab=events", headers=HTML)
+    assert asked.headers["Location"] == "../../sign-in?next=ui%2Fruns%2Fa%252Fb%3Ftab%3Devents"
+    for key, status in ("pdk_wrong", 401), (" ", 422), (keys["worker"], 403):
+        refusal(await api.post("/sign-in", data={"key": key}), status)
+    signed = await api.post("/sign-in", data={"key": keys["viewer"], "next": "//example.com"})
+    assert signed.json()["go"] == "ui"
+    assert "Start a run" not in await read(api, "/ui/runs")
+    refusal(await api.post("/ui/cancel", data={"run": "x"}), 403)
+    assert "Not allowed" in (await api.get("/ui/keys", headers=HTML)).text
+
+    await api.post("/sign-in", data={"key": keys["admin"]})
+    for foreign in {"Origin": "http://127.0.0.1:1"}, {"Sec-Fetch-Site": "same-site"}:
+        refusal(await api.post("/ui/keys", data={"name": "x"}, headers=foreign), 403)
+        refusal(await api.post("/sign-out", headers=foreign), 403)
+        refusal(await api.post("/keys", json={"name": "x"}, headers=foreign), 401)
+    assert (await api.post("/ui/keys/admin/revoke")).status_code == 200
+    assert (await api.get("/ui", headers=HTML)).status_code == 303
+    assert len(await api.client.list_keys()) == len(keys)
+    await read(api, "/ui", headers=as_key(keys["client"]))
+
+
+async def test_a_cookie_from_another_database_does_not_lock_a_local_user_out(api):
+    stale = {"Cookie": f"perdure_key_{api.base_url.port}=pdk_old"}
+    response = await api.get("/sign-in?next=ui/runs", headers=stale)
+    assert (
+        response.headers["Location"] == "ui/runs" and "Max-Age=0" in response.headers["Set-Cookie"]
+    )
+
+
+async def test_a_bad_address_gets_a_page_that_says_why(api):
+    for path, status, said in (
+        ("/ui/runs/nope", 404, "nope"),
+        ("/ui/runs?status=odd", 422, "is not a status"),
+        ("/ui/runs?since=yesterday", 422, "is not a time"),
+        ("/ui/runs?name=%00", 422, "printable"),
+        ("/ui?within=1y", 422, "24h"),
+        ("/ui/start?workflow=nope", 404, "No workflow is named"),
+        ("/ui/schedules/nope", 404, "nope"),
+    ):
+        response = await api.get(path, headers=HTML)
+        assert response.status_code == status and said in words(response.text), path
+
+
+async def test_a_long_run_is_paged_and_can_be_searched(sqlite_url):
+    @activity
+    async def step(n): ...
+
+    @workflow
+    async def long(ctx):
+        await asyncio.gather(*(step.options(label=f"part-{n}")(n) for n in range(250)))
+
+    async with serving(sqlite_url) as api:
+        await api.client.run_workflow(long, run_id="r")
+        for query, parts in ("", range(100)), ("page=9", range(200, 250)), ("step=-249", [249]):
+            page = await read(api, f"/ui/runs/r?{query}")
+            assert re.findall(r"<b>part-(\d+)", page) == list(map(str, parts))
