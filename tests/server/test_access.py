@@ -246,6 +246,11 @@ async def test_what_a_run_returns_is_exact_for_a_client_and_masked_for_a_viewer(
         assert f"use {TOKEN}" in (await api.get(path, headers=as_key(keys["client"]))).text
         viewed = (await api.get(path, headers=as_key(keys["viewer"]))).text
         assert "use ***" in viewed and TOKEN not in viewed
+    for role, said in ("client", TOKEN), ("viewer", "***"):
+        async with Client(server_url=api.url, api_key=keys[role]) as client:
+            emitted = [item.value async for item in client.stream_workflow("r")]
+            shown = (await client.get_workflow_status("r")).result
+            assert [shown] == emitted == [{"said": (f"use {said}",), said: 1}]
 
 
 async def test_a_fault_of_the_database_is_told_only_to_the_log(api, monkeypatch, caplog):

@@ -152,3 +152,30 @@ async def test_a_wrong_address_is_one_clear_error(api):
     with pytest.raises(InvalidInput) as refused:
         Client(server_url="http://me:hunter2@localhost")
     assert "hunter2" not in str(refused.value)
+
+
+async def test_an_answer_that_repeats_metadata_is_exact(api, keys):
+    @workflow(name="account")
+    class Account:
+        async def run(self, ctx):
+            self.tenant = ctx.metadata["tenant"]
+            await ctx.wait_for_signal("close")
+            return self.tenant
+
+        @update
+        def rename(self) -> str:
+            return self.tenant
+
+        @query
+        def whose(self) -> str:
+            return self.tenant
+
+    async with Client(server_url=api.url, api_key=keys["client"]) as client:
+        await client.start_workflow(Account, run_id="r", metadata={"tenant": "acme-corp"})
+        assert await client.query_workflow("r", "whose") == "acme-corp"
+        assert await client.update_workflow("r", "rename") == "acme-corp"
+        await client.signal_workflow("r", "close")
+        assert await client.get_workflow_result("r") == "acme-corp"
+        assert (await client.get_workflow_status("r")).result == "acme-corp"
+        exported = await client.export_workflow("r")
+        assert exported == await api.client.export_workflow("r") and "acme-corp" not in exported

@@ -62,6 +62,7 @@ RULES = {
     "POST /tasks/{task_id}/fail": WORK,
     "POST /store/hello": ANY_KEY,
     "POST /store/news": ANY_KEY,
+    "POST /store/export": READ,
     "POST /store/fork": ACT,
     "POST /store/group": WORK,
     "POST /store/kafka_token": WORK,

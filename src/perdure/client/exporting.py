@@ -13,13 +13,13 @@ from perdure.model.redacting import redact, with_secrets
 class Exporting(ClientBase):
     async def export_workflow(self, run_id: str) -> str:
         """The text of a file for `replay`, without the run's masked values."""
-        link = await self._open()
+        if remote := (link := await self._open()).remote:
+            return await remote.export(run_id)
         run, stored, _ = await self._journal(run_id)
         metadata = load_metadata(History(read_entries(run_id, stored)[:1]).created)
         metadata = with_secrets(metadata, stored)
-        entries = read_entries(run_id, journal := redact(stored, metadata))
-        # A server may have taken the values out already.
-        masked = bool(metadata or (link.remote and MASK.encode() in journal))
+        entries = read_entries(run_id, redact(stored, metadata))
+        masked = bool(metadata)
         for entry in entries if masked else ():
             if type(entry) is Called and _hides_something(entry):
                 entry.digest = f"{NO_DIGEST}{entry.step}"

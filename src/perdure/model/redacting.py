@@ -1,14 +1,15 @@
 """Journal entries without their run's secrets, for those who may see a run but do not run it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import Raw, Struct
 
 from perdure.model import codec
-from perdure.model.journal import Created, Entry, decode_entries, encode_entries
+from perdure.model.journal import Answered, Created, Ended, Entry, decode_entries, encode_entries
 from perdure.model.masking import MASK, Metadata, WithHidden
+from perdure.model.status import Status
 
 _SECRET = b'{"$":"secret"'
 # Fields that may quote a value. Names, ids and digests must stay as they are.
@@ -24,10 +25,15 @@ def mask_start(created: Created, metadata: Metadata) -> None:
         created.input = Raw(msgspec.json.encode(data | masked))
 
 
-def redact(journal: bytes, metadata: Metadata) -> bytes:
+def redact(journal: bytes, metadata: Metadata, *, keep_answers: bool = False) -> bytes:
+    """`keep_answers` is for a caller that is owed what the run and its updates return."""
     if not metadata:
         return journal
-    return encode_entries([_entry(entry, metadata) for entry in decode_entries(journal)])
+    return encode_entries([_entry(e, metadata, keep_answers) for e in decode_entries(journal)])
+
+
+def redact_value(stored: bytes | Raw, metadata: Metadata) -> bytes:
+    return msgspec.json.encode(_json(msgspec.json.decode(stored), metadata))
 
 
 def with_secrets(metadata: Metadata, journal: bytes) -> Metadata:
@@ -46,11 +52,16 @@ def _secrets(value: Any) -> Iterator[bytes]:
             yield from _secrets(item)
 
 
-def _entry(entry: Entry, metadata: Metadata) -> Entry:
-    scrubbed: Entry = _struct(entry, metadata)
+def _entry(entry: Entry, metadata: Metadata, keep_answers: bool) -> Entry:
+    scrubbed = _struct(entry, metadata)
     if type(scrubbed) is Created:
         mask_start(scrubbed, metadata)
-    return scrubbed
+    elif keep_answers and type(entry) is Answered:
+        scrubbed.value = entry.value
+    elif keep_answers and type(entry) is Ended and entry.status is Status.SUCCESS:
+        # As a status shows it on the database.
+        scrubbed.value = Raw(redact_value(entry.value, WithHidden({}, metadata.hidden)))
+    return cast(Entry, scrubbed)
 
 
 def _struct(value: Struct, metadata: Metadata) -> Any:
@@ -58,7 +69,7 @@ def _struct(value: Struct, metadata: Metadata) -> Any:
     for name in value.__struct_fields__:
         field = getattr(value, name)
         if isinstance(field, Raw):
-            changes[name] = Raw(msgspec.json.encode(_json(msgspec.json.decode(field), metadata)))
+            changes[name] = Raw(redact_value(field, metadata))
         elif isinstance(field, Struct):
             changes[name] = _struct(field, metadata)
         elif field and name in _TEXTS:

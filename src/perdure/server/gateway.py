@@ -30,12 +30,13 @@ from perdure.model.records import (
     RunRecord,
     Send,
     SpecRecord,
+    StreamPage,
     Turn,
     Verdict,
     Wanted,
     Write,
 )
-from perdure.model.redacting import mask_start, redact
+from perdure.model.redacting import mask_start, redact, redact_value
 from perdure.model.schedules import ScheduleSpec, StoredSchedule
 from perdure.server.access import Need, require
 from perdure.server.vetting import Vetting
@@ -121,11 +122,15 @@ class Gateway:
 
     # Reading
 
+    async def _secrets(self, run_id: str) -> Metadata | None:
+        first = await self._store.first_entry(run_id)
+        return load_metadata(History(decode_entries(first[1])).created) if first else None
+
     async def _redacted(self, run_id: str, journal: bytes) -> bytes:
         try:
-            if not journal or (first := await self._store.first_entry(run_id)) is None:
+            if not journal or (secrets := await self._secrets(run_id)) is None:
                 return b""
-            return redact(journal, load_metadata(History(decode_entries(first[1])).created))
+            return redact(journal, secrets, keep_answers=self._key.role is Role.CLIENT)
         except ValueError:
             return b"damaged, and withheld since its secrets cannot be told apart\n"
 
@@ -140,6 +145,16 @@ class Gateway:
             await self._vet.lane(run.lane)
             return found
         return run, await self._redacted(run_id, journal), end
+
+    async def read_stream(self, run_id: str, after: int) -> StreamPage | None:
+        page = await self._store.read_stream(run_id, after)
+        if page is None or not page.chunks or self._key.role is not Role.VIEWER:
+            return page
+        if (secrets := await self._secrets(run_id)) is None:
+            return None
+        for chunk in page.chunks if secrets else ():
+            chunk.value = chunk.value and redact_value(chunk.value, secrets)
+        return page
 
     async def first_entry(self, run_id: str) -> tuple[Lane, bytes] | None:
         require(self._key, Need.ACT)

@@ -98,6 +98,11 @@ async def fork(call: Call) -> Response:
     )
 
 
+@routes.add("POST /store/export", Need.READ, include_in_schema=False)
+async def export(call: Call) -> Response:
+    return _packed(call, await call.client.export_workflow(await _unpacked(call, str)))
+
+
 def _bridge(call: Call) -> Any:
     if call.request.app.state.bridge is None:
         raise InvalidInput("this server does not use Kafka")

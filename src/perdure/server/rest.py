@@ -26,6 +26,7 @@ from perdure.model.keys import Role
 from perdure.model.limits import MAX_PAGE
 from perdure.model.masking import Metadata
 from perdure.model.records import DefinitionInfo
+from perdure.model.redacting import redact_value
 from perdure.model.status import Status
 from perdure.model.views import Approval, Event, RunInfo, RunStatus, StreamItem
 from perdure.server.access import LOCAL_USER, Need, bearer
@@ -97,14 +98,7 @@ async def _withheld(call: Call, run_id: str) -> Metadata:
 
 
 def _without(secrets: Metadata, value: Any) -> Any:
-    def scrub(part: Any) -> Any:
-        if isinstance(part, dict):
-            return {secrets.scrub(key): scrub(item) for key, item in part.items()}
-        if isinstance(part, list):
-            return [scrub(item) for item in part]
-        return secrets.scrub(part) if isinstance(part, str) else secrets.without_hidden(part)
-
-    return scrub(codec.to_json(value)) if secrets else value
+    return codec.stored_to_json(redact_value(codec.dump(value), secrets)) if secrets else value
 
 
 async def accepted(call: Call, run_id: str) -> Accepted:

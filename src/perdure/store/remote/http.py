@@ -112,6 +112,10 @@ class HttpStore:
             await self._persist("store/fork", encode(arguments)), type=str
         )
 
+    async def export(self, run_id: str) -> str:
+        """On the server, which alone knows what to take out."""
+        return msgspec.msgpack.decode(await self._persist("store/export", encode(run_id)), type=str)
+
     async def kafka_token(self) -> tuple[str, float]:
         data = await self._persist("store/kafka_token", b"")
         return msgspec.msgpack.decode(data, type=tuple[str, float])
