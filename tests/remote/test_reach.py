@@ -228,3 +228,14 @@ async def test_a_limited_worker_calls_and_streams_across_queues(server, admin):
         run_id = await admin.start_workflow(page)
         assert await admin.get_workflow_result(run_id, 30) == 1
     assert [item.value async for item in admin.stream_workflow(run_id)] == ["frame"]
+
+
+async def test_a_file_that_is_tried_through_a_server_undeploys_nothing(server, admin, processes):
+    processes.write("job.yaml", "{name: job, steps: [{name: say, run: echo hi}]}")
+    deployed = processes.write("deployed.yaml", "{name: job, steps: [{name: do, task: any}]}")
+    await admin.deploy_spec(deployed, allow_unknown=True)
+    before = await admin.get_spec("job")
+    env = {"PERDURE_SERVER_URL": server.url, "PERDURE_API_KEY": server.keys["admin"]}
+    done = await asyncio.to_thread(processes.run, "-m", "perdure", "run", "job.yaml", env=env)
+    assert done.returncode == 0, done.stderr
+    assert await admin.get_spec("job") == before

@@ -230,10 +230,10 @@ class Gateway:
         info = define(spec, from_file=record.from_file).info
         if await self._vet.may_define(spec.name, info.queue):
             body = spec.encode().decode()
-            await self._store.put_spec(
-                SpecRecord(spec.name, info.version, record.from_file, body=body, trusted=False),
-                info,
+            checked = replace(
+                record, name=spec.name, version=info.version, body=body, trusted=False
             )
+            await self._store.put_spec(checked, info)
 
     # Working
 

@@ -49,9 +49,7 @@ class Catalogue(Transactions):
             # Also a version that was stored before is now the one that a start by name gets.
             ledger.put(DEFINITIONS, spec.name, info.kind, spec.version, ledger.now, text)
 
-        await self._in_ledger(
-            keep if spec.from_file and spec.trusted and not spec.is_latest else put
-        )
+        await self._in_ledger(keep if spec.from_file and not spec.is_latest else put)
 
     async def get_spec(self, name: str, version: str | None) -> SpecRecord | None:
         async def read(session: Session) -> SpecRecord | None:
