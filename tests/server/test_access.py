@@ -4,6 +4,7 @@ from urllib.parse import quote
 
 import httpx
 import pytest
+from pydantic import SecretStr
 
 from perdure import Client, InvalidInput, Worker, activity, query, update, workflow
 from perdure.model.errors import AccessDenied, KeyNotFound, StoreError
@@ -251,6 +252,23 @@ async def test_what_a_run_returns_is_exact_for_a_client_and_masked_for_a_viewer(
             emitted = [item.value async for item in client.stream_workflow("r")]
             shown = (await client.get_workflow_status("r")).result
             assert [shown] == emitted == [{"said": (f"use {said}",), said: 1}]
+
+
+async def test_a_viewer_cannot_open_a_secret_type(api, keys):
+    @workflow
+    async def login(ctx, password: SecretStr) -> SecretStr:
+        ctx.emit(password)
+        return password
+
+    await api.client.run_workflow(login, {"password": TOKEN}, run_id="r")
+    await api.client.schedule_workflow(login, "0 0 1 1 *", {"password": TOKEN}, schedule_id="s")
+    for role, said in ("client", TOKEN), ("viewer", "***"):
+        async with Client(server_url=api.url, api_key=keys[role]) as client:
+            run, schedule = await client.get_workflow_status("r"), await client.get_schedule("s")
+            held = [run.input_data["password"], schedule.input_data["password"], run.result]
+            held += [item.value async for item in client.stream_workflow("r")]
+            held.append(await client.get_workflow_result("r"))
+            assert [secret.get_secret_value() for secret in held] == [said] * 5
 
 
 async def test_a_fault_of_the_database_is_told_only_to_the_log(api, monkeypatch, caplog):

@@ -36,7 +36,7 @@ from perdure.model.records import (
     Wanted,
     Write,
 )
-from perdure.model.redacting import mask_start, redact, redact_value
+from perdure.model.redacting import mask_start, redact, redact_value, with_secrets
 from perdure.model.schedules import ScheduleSpec, StoredSchedule
 from perdure.server.access import Need, require
 from perdure.server.vetting import Vetting
@@ -130,7 +130,9 @@ class Gateway:
         try:
             if not journal or (secrets := await self._secrets(run_id)) is None:
                 return b""
-            return redact(journal, secrets, keep_answers=self._key.role is Role.CLIENT)
+            if self._key.role is Role.VIEWER:
+                return redact(journal, with_secrets(secrets, journal))
+            return redact(journal, secrets, keep_answers=True)
         except ValueError:
             return b"damaged, and withheld since its secrets cannot be told apart\n"
 
@@ -152,8 +154,9 @@ class Gateway:
             return page
         if (secrets := await self._secrets(run_id)) is None:
             return None
-        for chunk in page.chunks if secrets else ():
-            chunk.value = chunk.value and redact_value(chunk.value, secrets)
+        for chunk in page.chunks:
+            if chunk.value and (hidden := with_secrets(secrets, chunk.value)):
+                chunk.value = redact_value(chunk.value, hidden)
         return page
 
     async def first_entry(self, run_id: str) -> tuple[Lane, bytes] | None:
@@ -180,7 +183,10 @@ class Gateway:
             masked = Metadata(codec.stored_to_json(spec.metadata.encode())).masked()
             spec.metadata = codec.dump(masked).decode()
             data = msgspec.json.decode(spec.input) | dict.fromkeys(spec.masked, MASK)
-            spec.input = msgspec.json.encode(data).decode()
+            shown = msgspec.json.encode(data)
+            if self._key.role is Role.VIEWER:
+                shown = redact_value(shown, with_secrets(Metadata(), shown))
+            spec.input = shown.decode()
         return found
 
     async def keys(self) -> list[KeyRecord]:
