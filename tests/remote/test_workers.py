@@ -155,6 +155,12 @@ async def test_a_revoked_key_ends_its_worker_and_another_finishes_the_runs(fleet
     await fleet.check_results()
 
 
+async def test_a_lease_that_would_outlast_a_revoked_key_is_refused(fleet):
+    worker = fleet.launch(lease=601)
+    assert await ended(worker) == 2
+    assert "at most 600" in worker.log.read_text()
+
+
 async def test_workers_of_one_group_share_the_work(fleet):
     options = "--group", "tills", "--max-concurrent-workflows", RUNS // 2
     pair = [fleet.launch(*options), fleet.launch(*options)]

@@ -16,7 +16,6 @@ from perdure.model.limits import check_name
 from perdure.model.records import DefinitionInfo
 from perdure.model.views import LogPiece
 from perdure.store.link import Pace
-from perdure.worker.library import load_stored, store_spec
 
 if TYPE_CHECKING:
     from perdure.specs.builder import SpecBuilder
@@ -56,6 +55,8 @@ class Specs(ClientBase):
                 f"a spec is a Spec, a SpecBuilder or a file's path, not {spec!r:.60}"
             )
         definition = define(spec, from_file=False)
+        from perdure.worker.library import store_spec
+
         await store_spec(link, spec, definition)
         for worker in link.workers:
             worker.expect_specs()
@@ -118,10 +119,14 @@ class Specs(ClientBase):
 
 async def store_pipeline(client: Specs, spec: "Spec", definition: Definition) -> None:
     """Keep this version, so that a run of it can go on after its file has changed."""
+    from perdure.worker.library import store_spec
+
     await store_spec(await client._open(), spec, definition, is_latest=False)
 
 
 async def stored_pipeline(client: Specs, name: str, version: str) -> Definition:
+    from perdure.worker.library import load_stored
+
     if (stored := await (await client._open()).store.get_spec(name, version)) is None:
         raise UnknownWorkflow(f"no pipeline is stored as {name!r} with the version {version!r}")
     return load_stored(stored)

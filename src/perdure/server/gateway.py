@@ -38,6 +38,7 @@ from perdure.model.records import (
 )
 from perdure.model.redacting import mask_start, redact, redact_value, with_secrets
 from perdure.model.schedules import ScheduleSpec, StoredSchedule
+from perdure.model.times import SECOND
 from perdure.server.access import Need, require
 from perdure.server.vetting import Vetting
 from perdure.specs.checks import require_sound
@@ -47,6 +48,7 @@ from perdure.store.link import Link
 from perdure.store.remote.protocol import method
 from perdure.worker.retention import remove_logs
 
+_LONGEST_LEASE = 600 * SECOND
 _READS = "get_run list_runs held_up gates read_stream voided skips first_entry progress"
 _NO_ONES_TOKEN = -1
 _WORK = "register heartbeat poll claim admit fire specs_in_use held reload release reap retire"
@@ -245,6 +247,8 @@ class Gateway:
 
     async def register(self, peer: Peer, definitions: Sequence[DefinitionInfo]) -> None:
         self._vet.worker(peer.worker_id)
+        if peer.lease > _LONGEST_LEASE:  # for that long, a revoked key would keep its runs
+            raise InvalidInput("a remote worker's PERDURE_LEASE_SECONDS can be at most 600")
         own = [info for info in definitions if await self._vet.may_define(info.name, info.queue)]
         await self._store.register(
             replace(peer, remote=True, offer=self._vet.offer(peer.offer)), own
