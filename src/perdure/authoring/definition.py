@@ -53,7 +53,8 @@ class Definition:
         self.target: Callable[..., Any] = target
         self.name = check_name(f"the {self.kind}'s name", name or getattr(target, "__name__", None))
         # Tells apart two definitions that share a name.
-        self.origin = class_name(target) if hasattr(target, "__qualname__") else self.name
+        has_place = hasattr(target, "__qualname__") and hasattr(target, "__module__")
+        self.origin = class_name(target) if has_place else self.name
         self.retry_policy = check_policy(retry_policy) or NO_RETRIES
         self.timeout = to_timeout(timeout)
         self.queue = None if queue is None else check_name("a queue", queue)

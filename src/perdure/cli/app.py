@@ -29,41 +29,52 @@ from perdure.cli.verbs import (
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
-VERBS = [
-    run.run,
-    start.start,
-    worker.worker,
-    inspect.status,
-    inspect.events,
-    why.why,
-    deploys.check,
-    deploys.export,
-    deploys.replay,
-    history.list_runs,
-    history.workflows,
-    history.workers,
-    control.cancel,
-    control.resume,
-    control.fork,
-    messages.signal,
-    messages.query,
-    messages.update,
-    messages.stream,
-    people.approvals,
-    people.approve,
-    specs.validate,
-    specs.deploy,
-    specs.logs,
-    schedules.schedule,
-    schedules.schedules,
-    schedules.limits,
-    prune.prune,
-    server.server,
-    keys.keys,
-]
+VERBS = {
+    "Running": [run.run, start.start, worker.worker, server.server],
+    "Looking": [
+        history.list_runs,
+        inspect.status,
+        why.why,
+        inspect.events,
+        specs.logs,
+        messages.stream,
+        history.workflows,
+        history.workers,
+    ],
+    "Controlling a run": [control.cancel, control.resume, control.fork],
+    "Messages and people": [
+        messages.signal,
+        messages.query,
+        messages.update,
+        people.approvals,
+        people.approve,
+    ],
+    "Deploying": [specs.validate, specs.deploy, deploys.check, deploys.export, deploys.replay],
+    "Operating": [
+        schedules.schedule,
+        schedules.schedules,
+        schedules.limits,
+        prune.prune,
+        keys.keys,
+    ],
+}
 
 
-@click.group(commands=VERBS, context_settings={"help_option_names": ["-h", "--help"]})
+class _ByJob(click.Group):
+    """Lists the verbs under headings, each with its whole first sentence."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for job, verbs in VERBS.items():
+            with formatter.section(job):
+                formatter.write_dl([(str(v.name), v.get_short_help_str(200)) for v in verbs])
+
+
+@click.group(
+    cls=_ByJob,
+    commands=[verb for verbs in VERBS.values() for verb in verbs],
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="To begin: perdure run FILE.py:WORKFLOW. Every verb has --help.",
+)
 @location_options
 @click.version_option(package_name="perdure", message="perdure %(version)s")
 def perdure() -> None:

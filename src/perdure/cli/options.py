@@ -20,6 +20,8 @@ from perdure.model.times import parse_duration
 C = TypeVar("C", bound=Callable[..., Any] | click.Command)
 
 _LOCATION = "perdure.location"
+# Has the shell complete file names. The verb itself says what is wrong with one.
+PATH = click.Path(readable=False)
 
 
 def _remember(context: click.Context, option: click.Parameter, value: str | None) -> None:
@@ -38,13 +40,21 @@ def location_options(command: C) -> C:
     database = "The database. Default: $PERDURE_DATABASE_URL, then sqlite:///perdure.db."
     server = "A server to use instead of a database. Default: $PERDURE_SERVER_URL."
     key = "The key for that server. Default: $PERDURE_API_KEY."
-    option("--db", "database_url", metavar="URL", help=database)(command)
-    option("--server", "server_url", metavar="URL", help=server)(command)
-    return option("--api-key", metavar="KEY", help=key)(command)
+    options = [
+        option("--db", "database_url", metavar="URL", help=database),
+        option("--server", "server_url", metavar="URL", help=server),
+        option("--api-key", metavar="KEY", help=key),
+    ]
+    # As decorators of a function, the last one applied is listed first.
+    for add in options if isinstance(command, click.Command) else reversed(options):
+        add(command)
+    return command
 
 
 def _parse(what: str, text: str) -> tuple[str, Any]:
     """JSON, @FILE or - for stdin: what to call it in an error, and its value."""
+    if click.get_current_context().resilient_parsing:  # completion must not wait for stdin
+        return what, {}
     if text == "-" or text.startswith("@"):
         what = f"{what} {text}"
         text = _read(text, what)
@@ -98,6 +108,7 @@ metadata_option = json_object_option(
 import_option = click.option(
     "--import-workflows",
     "imports",
+    type=PATH,
     metavar="MODULE_OR_FILE",
     multiple=True,
     help="Code that defines workflows and activities. Repeatable.",

@@ -16,6 +16,7 @@ from perdure import DeterminismWarning, InvalidInput, Status
 from perdure.authoring.registry import registry
 from perdure.cli.importing import import_sources
 from perdure.cli.options import (
+    PATH,
     import_option,
     json_object_option,
     json_option,
@@ -99,7 +100,9 @@ def _relative(where: str) -> str:
 
 @verb()
 @run_argument
-@click.option("--output", "-o", metavar="FILE", help="Where to write it. Default: stdout.")
+@click.option(
+    "--output", "-o", type=PATH, metavar="FILE", help="Where to write it. Default: stdout."
+)
 def export(run_id: str, output: str | None) -> None:
     """Write a run's journal as a file for `replay`, without its masked values."""
     text = with_client(lambda client: client.export_workflow(run_id))
@@ -110,7 +113,7 @@ def export(run_id: str, output: str | None) -> None:
 
 
 @click.command()
-@click.argument("file", metavar="FILE")
+@click.argument("file", type=PATH)
 @import_option
 @json_object_option("--input", "input_data", help="Masked inputs to put back, as a JSON object.")
 @json_object_option("--metadata", help="Metadata to put back, as a JSON object.")

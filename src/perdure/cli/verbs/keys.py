@@ -18,6 +18,7 @@ from perdure.model.views import KeyInfo
     type=click.Choice([role.value for role in Role], case_sensitive=False),
     default=Role.CLIENT.value,
     show_default=True,
+    help="A viewer reads, a client also controls runs, a worker serves them, an admin does all.",
 )
 @click.option("--queue", "queues", metavar="NAME", multiple=True, help="Limits a worker's key.")
 def create(name: str, role: str, queues: tuple[str, ...]) -> None:

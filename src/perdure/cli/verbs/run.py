@@ -14,7 +14,7 @@ from perdure import Client, InvalidInput, RunNotFound, RunStatus, Status
 from perdure.authoring.definition import Definition
 from perdure.cli.importing import import_source, import_target, is_pipeline
 from perdure.cli.logs import configure_logging, leave_out_ending
-from perdure.cli.options import import_option, input_option, location, metadata_option, verb
+from perdure.cli.options import PATH, import_option, input_option, location, metadata_option, verb
 from perdure.cli.output import count, local_time, note, printable, show_json, stdout_reserved
 from perdure.cli.progress import as_steps_start, progress
 from perdure.cli.session import command, how_to_decide, with_client
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @verb()
-@click.argument("target")
+@click.argument("target", type=PATH)
 @input_option
 @click.option("--run-id", metavar="ID", help="The same id goes on where that run stopped.")
 @metadata_option

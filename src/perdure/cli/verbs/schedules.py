@@ -193,10 +193,10 @@ def delete(schedule_id: str) -> None:
 @click.option("--dry-run", is_flag=True, help="Only list what would be run.")
 @json_option
 def backfill(schedule_id: str, start: str, end: str | None, dry_run: bool, as_json: bool) -> None:
-    """Run the ticks from START to END (default: now) that have no run or a failed one.
+    """Run the past ticks that have no run or a failed one.
 
-    Both are ISO 8601 and inclusive, in the schedule's zone unless they have an offset.
-    A date alone stands for that whole day.
+    START and END are ISO 8601 and inclusive, in the schedule's zone unless they have an offset.
+    A date alone stands for that whole day, and END defaults to now.
     """
 
     async def work(client: Client) -> list[Backfilled]:
@@ -230,7 +230,7 @@ def _time(what: str, text: str | None, zone: tzinfo, *, is_end: bool = False) ->
 @click.argument("cron")
 @_timezone_option
 @click.option("--after", metavar="TIME", help="ISO 8601. Default: now.")
-@click.option("--count", type=click.IntRange(1, MAX_PAGE), default=5, show_default=True)
+@click.option("--count", type=click.IntRange(1, MAX_PAGE), default=5, help="How many. Default: 5.")
 @json_option
 def preview(cron: str, timezone: str, after: str | None, count: int, as_json: bool) -> None:
     """Print the next times of a cron expression. Needs no database."""

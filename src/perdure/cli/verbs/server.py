@@ -20,7 +20,13 @@ from perdure.store.url import default_database
 
 @verb()
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs keys.")
-@click.option("--port", type=click.IntRange(0, 65_535), default=8080, show_default=True)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65_535),
+    default=8080,
+    show_default=True,
+    help="0 picks a free one.",
+)
 @click.option("--reload", is_flag=True, help="Start again when a Python file changes.")
 @click.option("--no-worker", is_flag=True, help="Leave runs and schedules to other workers.")
 @click.option("--kafka", metavar="BROKERS", help="Carry remote workers' tasks through Kafka.")

@@ -12,8 +12,8 @@ import perdure
 from perdure import Client, InvalidInput, LogPiece
 from perdure.authoring.registry import registry
 from perdure.cli.importing import import_source, import_sources
-from perdure.cli.options import import_option, json_option, run_argument, verb
-from perdure.cli.output import as_json_text, count, printable, show, stdout_reserved
+from perdure.cli.options import PATH, import_option, json_option, run_argument, verb
+from perdure.cli.output import as_json_text, count, note, printable, show, stdout_reserved
 from perdure.cli.session import with_client
 from perdure.client.specs import call_problems, shell_problems
 
@@ -47,7 +47,7 @@ def _specs_in(path: str, more: Callable[["Spec"], Iterable["Problem"]]) -> list[
 
 
 @verb()
-@click.argument("files", metavar="FILE...", nargs=-1)
+@click.argument("files", metavar="FILE...", type=PATH, nargs=-1)
 @click.option("--schema", is_flag=True, help="Print the JSON Schema of pipeline files instead.")
 @import_option
 def validate(files: tuple[str, ...], schema: bool, imports: tuple[str, ...]) -> None:
@@ -77,7 +77,7 @@ def validate(files: tuple[str, ...], schema: bool, imports: tuple[str, ...]) -> 
 
 
 @verb()
-@click.argument("file")
+@click.argument("file", type=PATH)
 @click.option("--allow-unknown", is_flag=True, help="Accept tasks that no worker has registered.")
 @import_option
 def deploy(file: str, allow_unknown: bool, imports: tuple[str, ...]) -> None:
@@ -145,7 +145,7 @@ def logs(run_id: str, step: str | None, follow: bool, as_json: bool) -> None:
     """Print the output of a run's shell steps, or of one."""
 
     async def work(client: Client) -> None:
-        lines = _Lines(named=step is None)
+        lines, piece = _Lines(named=step is None), None
         try:
             async for piece in client.read_logs(run_id, step, follow=follow):
                 if as_json:
@@ -154,5 +154,7 @@ def logs(run_id: str, step: str | None, follow: bool, as_json: bool) -> None:
                     lines.add(piece)
         finally:
             lines.finish()
+        if piece is None and not as_json:
+            note("No output is stored. Only shell steps have any; other code logs on its worker.")
 
     with_client(work)

@@ -7,7 +7,8 @@ import click
 import perdure
 from perdure.cli.importing import import_source
 from perdure.cli.logs import configure_logging
-from perdure.cli.options import duration_option, import_option, location, verb
+from perdure.cli.options import PATH, duration_option, import_option, location, verb
+from perdure.cli.output import note
 from perdure.cli.verbs.prune import age_option
 
 _CAP = click.IntRange(min=1)
@@ -17,6 +18,7 @@ _CAP = click.IntRange(min=1)
 @import_option
 @click.option(
     "--pipelines",
+    type=PATH,
     metavar="FOLDER_OR_FILE",
     multiple=True,
     help="Repeatable. Default: $PERDURE_PIPELINES_DIR, then pipelines.",
@@ -36,6 +38,8 @@ def worker(imports: tuple[str, ...], **options: Any) -> None:
     serving = make_worker(**location(), **options)
     for source in imports:
         import_source(source)
+    if not imports:
+        note("Without --import-workflows, this worker serves only pipelines and deployed specs.")
     serving.run()
 
 
