@@ -7,7 +7,6 @@ import sys
 import pytest
 
 from perdure.cli.app import perdure
-from tests.support.waiting import eventually
 
 
 def test_help_lists_every_verb_with_a_whole_sentence(cli):
@@ -37,10 +36,8 @@ def test_the_shell_completes_verbs_files_and_options_without_reading_stdin(typed
         assert shell.stdout.read().split() == offered.split()
 
 
-async def test_a_worker_with_no_code_says_how_to_give_it_some(cli):
-    worker = cli.start("worker")
-    await eventually(lambda: "is serving" in worker.log.read_text())
-    assert "--import-workflows" in worker.log.read_text()
+def test_a_worker_that_cannot_start_prints_only_the_cause(cli):
+    assert "does not exist" in cli.refusal("worker", "--db", "sqlite:///nowhere/a.db", code=1)
 
 
 def test_logs_says_why_it_has_nothing_to_show(cli):

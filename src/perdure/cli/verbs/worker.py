@@ -8,7 +8,6 @@ import perdure
 from perdure.cli.importing import import_source
 from perdure.cli.logs import configure_logging
 from perdure.cli.options import PATH, duration_option, import_option, location, verb
-from perdure.cli.output import note
 from perdure.cli.verbs.prune import age_option
 
 _CAP = click.IntRange(min=1)
@@ -38,8 +37,6 @@ def worker(imports: tuple[str, ...], **options: Any) -> None:
     serving = make_worker(**location(), **options)
     for source in imports:
         import_source(source)
-    if not imports:
-        note("Without --import-workflows, this worker serves only pipelines and deployed specs.")
     serving.run()
 
 
