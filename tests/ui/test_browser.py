@@ -101,7 +101,7 @@ async def test_runs_are_filtered_cancelled_resumed_signalled_and_forked(sqlite_u
         await page.keyboard.press("Enter")
         await page.wait_for_url("**/ui/runs?q=team%3Dred")
         await page.get_by_label("Select all").check()
-        await press(page, "Cancel")
+        await press(page, "Cancel runs")
         await press(page, "Confirm")
         for run_id in odd:
             await reaches(client, run_id, "CANCELLED")
@@ -110,6 +110,7 @@ async def test_runs_are_filtered_cancelled_resumed_signalled_and_forked(sqlite_u
         await follow(page, "wait ..")
         await press(page, "Resume")
         await press(page.get_by_role("dialog"), "Resume")
+        await expect(page.locator("#timeline")).to_contain_text("the signal 'go'")
         await press(page, "Signal")
         await page.get_by_role("textbox", name="Name", exact=True).fill("go")
         await page.get_by_label("Value").fill('{"n": 1}')

@@ -3,12 +3,23 @@
 import asyncio
 import html
 import re
+from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
 from urllib.parse import quote
 
 import pytest
 
-from perdure import Client, Limits, SpecBuilder, Window, activity, current_activity, workflow
+from perdure import (
+    BusinessError,
+    Client,
+    Limits,
+    SpecBuilder,
+    Window,
+    activity,
+    current_activity,
+    workflow,
+)
 from perdure.server.ui import overview
 from perdure.store.sql import survey
 from tests.server.conftest import as_key, http, refusal, serving
@@ -240,3 +251,76 @@ async def test_a_long_run_is_paged_and_can_be_searched(sqlite_url):
         for query, parts in ("", range(100)), ("page=9", range(200, 250)), ("step=-249", [249]):
             page = await read(api, f"/ui/runs/r?{query}")
             assert re.findall(r"<b>part-(\d+)", page) == list(map(str, parts))
+
+
+async def test_a_selection_is_acted_on_where_that_is_possible(sqlite_url):
+    @workflow
+    async def job(ctx, waits=False):
+        if waits:
+            await ctx.wait_for_signal("go")
+
+    async with serving(sqlite_url) as api:
+        await api.client.run_workflow(job, run_id="done")
+        await api.client.start_workflow(job, {"waits": True}, run_id="open")
+        both = {"run": ["done", "open"]}
+        said = (await api.post("/ui/cancel", data=both)).json()["message"]
+        assert said == "Cancelling 1 run; 1 had already ended"
+        await reaches(api.client, "open", "CANCELLED")
+        said = (await api.post("/ui/resume", data=both)).json()["message"]
+        assert said.startswith("Resumed 1 run; left 1 alone")
+        await reaches(api.client, "open", "WAITING")
+
+
+async def test_a_form_gives_the_same_input_as_json(sqlite_url):
+    @dataclass
+    class Address:
+        street: str
+        floor: int | None
+
+    @workflow
+    async def send(ctx, to: Address, tags: list[str], price: Decimal, extra, rush: bool = True):
+        return [to.street, to.floor, tags, str(price), extra, rush]
+
+    typed = {"to.street": "007", "to.floor": "", "tags": '["a"]', "price": "1.10", "extra": "hi"}
+    raw = '{"to": {"street": "007", "floor": null}, "tags": ["a"], "price": "1.10", "extra": "hi"}'
+    async with serving(sqlite_url) as api:
+        assert {f"input.{name}" for name in typed} < as_submitted(
+            await read(api, "/ui/start")
+        ).keys()
+        for run_id, form in (
+            ("form", {f"input.{name}": text for name, text in typed.items()}),
+            ("json", {"input_as": "json", "input": raw}),
+        ):
+            form |= {"workflow": "send", "run_id": run_id}
+            assert (await api.post("/ui/start", data=form)).status_code == 200
+            result = await api.client.get_workflow_result(run_id, 30)
+            assert result == ["007", None, ["a"], "1.10", "hi", True]
+            assert "already" in refusal(await api.post("/ui/start", data=form), 409)
+
+
+async def test_a_graph_shows_how_far_branches_loops_and_handlers_have_got(sqlite_url):
+    @activity
+    async def work(n):
+        if n < 0:
+            raise BusinessError("declined", "no")
+
+    spec = SpecBuilder("nested")
+    with spec.if_(spec.input("x", int, default=5) > 3), spec.for_each([1, 2]) as item:
+        spec.task("work", item, name="each")
+    with spec.else_():
+        spec.task("work", 1, name="small")
+    with spec.on_error(spec.task("work", -1, name="charge"), "declined"):
+        spec.task("work", 2, name="invoice")
+    spec.wait_for("paid")
+    spec.task("work", 3, name="ship")
+    async with serving(sqlite_url) as api:
+        await api.client.deploy_spec(spec)
+        await api.client.start_workflow("nested", run_id="r")
+        expected = dict.fromkeys(["if", "for_each", "each", "invoice"], "success")
+        expected |= {"small": "skipped", "charge": "failed_ignored"}
+
+        async def is_drawn():
+            nodes = re.findall(r'"node (\w+)".*?<title>(\w+)', await read(api, "/ui/runs/r"))
+            return {name: s for s, name in nodes} == expected | {"paid": "waiting", "ship": "idle"}
+
+        await eventually(is_drawn)

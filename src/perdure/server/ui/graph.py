@@ -11,7 +11,7 @@ from perdure.specs import model
 
 WIDTH, HEIGHT = 148, 44
 _PITCH_X, _PITCH_Y, _MARGIN = WIDTH + 40, HEIGHT + 16, 20
-_TALLEST_COLUMN = 25
+_TALLEST_COLUMN = 60
 # A step in a loop takes the first of these that any of its rounds has.
 _URGENCY = (
     *(Status.FAILED, Status.RUNNING, Status.WAITING, Status.PENDING, Status.CANCELLED),
@@ -80,6 +80,7 @@ class Graph:
         for _, layer in sorted(layers.items()):
             # Each near those that lead to it, so that few edges cross.
             layer.sort(key=lambda b: sum(self.boxes[n].row for n in b.after) / (len(b.after) or 1))
+            layer.sort(key=lambda b: any(b.after.values()))  # handlers go below the main path
             top = max(rows - len(layer), 0) // 2 if rows <= 6 else 0
             for place, box in enumerate(layer):
                 box.column, box.row = column + place // rows, top + place % rows
@@ -103,7 +104,7 @@ class Graph:
             found[name] = min(step.status, found.get(name, step.status), key=_URGENCY.index)
         if run in FINISHED or run is Status.PENDING:
             return found
-        # These are recorded only when they end.
+        # Steps that make no call are recorded only when they end.
         for box in self.boxes.values():
             if box.name in found or box.kind in ("shell", "task", "workflow", "approval"):
                 continue

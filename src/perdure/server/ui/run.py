@@ -9,7 +9,6 @@ from perdure.model import codec
 from perdure.model.history import load_metadata
 from perdure.model.masking import Metadata
 from perdure.model.status import STOPPED, Status
-from perdure.model.times import to_micros
 from perdure.server.access import Need
 from perdure.server.routing import Call
 from perdure.server.ui import graph, timeline
@@ -55,8 +54,7 @@ async def run_page(
         blocks, has_earlier = await read_output(store, run_id, names, page or 1)
         values = {"blocks": blocks, "has_earlier": has_earlier, "page": page or 1}
     else:
-        ended_at = to_micros(run.finished_at) if run.finished_at else None
-        rows = timeline.rows_of(history, run.steps, ended_at) if history else []
+        rows = timeline.rows_of(history, run) if history else []
         rows = [
             row for row in rows if step in row.name and (not show or row.status in _SHOWN[show])
         ]

@@ -21,7 +21,7 @@ from perdure.model.journal import (
 from perdure.model.masking import Metadata
 from perdure.model.status import Status
 from perdure.model.times import to_micros
-from perdure.model.views import StepInfo
+from perdure.model.views import RunStatus, StepInfo
 from perdure.server.ui.formats import cut, pretty
 
 _LARGEST_PARSED = 200_000
@@ -76,7 +76,8 @@ def _shown(value: Raw, secrets: Metadata) -> str:
     return secrets.scrub(pretty(secrets.without_hidden(codec.stored_to_json(value))))
 
 
-def rows_of(history: History, steps: list[StepInfo], ended_at: int | None) -> list[Row]:
+def rows_of(history: History, run: RunStatus) -> list[Row]:
+    ended_at = to_micros(run.finished_at) if run.finished_at else None
     rows: list[Row] = []
     outcomes: dict[int, list[Entry]] = defaultdict(list)
     timers: list[Called] = []
@@ -99,7 +100,7 @@ def rows_of(history: History, steps: list[StepInfo], ended_at: int | None) -> li
         if row.end is None and ended_at is not None:
             row.status, row.end, row.due = Status.CANCELLED, ended_at, None
         rows.append(row)
-    for number, step in enumerate(steps):
+    for number, step in enumerate(run.steps):
         rows.append(
             Row(
                 f"s{step.step_id}" if step.step_id else f"n{number}",
@@ -110,4 +111,7 @@ def rows_of(history: History, steps: list[StepInfo], ended_at: int | None) -> li
                 outcomes[step.step_id],
             )
         )
+    if run.status is Status.WAITING and all(row.end for row in rows):  # such as for a signal
+        name, since = run.waiting_for or "a message", history.entries[-1].at
+        rows.append(Row("wait", name, "wait", Status.WAITING, since))
     return sorted(rows, key=lambda row: row.start)

@@ -136,7 +136,9 @@ for (const log of document.querySelectorAll("[data-follow]")) log.scrollTop = lo
 for (const frame of document.querySelectorAll(".graph")) {
   const fit = frame.clientWidth / frame.querySelector("svg").viewBox.baseVal.width;
   if (fit > 0.7 && fit < 1) zoom(frame, fit);
-  const [node, box] = [frame.querySelector(".failed, .running, .waiting"), frame].map((each) => each?.getBoundingClientRect());
+  // The last, since a group comes before the steps in it.
+  const busy = [...frame.querySelectorAll(".failed, .running, .waiting")].at(-1);
+  const [node, box] = [busy?.getBoundingClientRect(), frame.getBoundingClientRect()];
   if (node) frame.scrollTo(node.right - box.left - box.width * 0.7, node.top - box.top - box.height / 2);
 }
 document.querySelector("#sections [aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
