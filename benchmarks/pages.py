@@ -50,7 +50,9 @@ async def add_runs(url: str) -> None:
         await client.run_workflow("graph", run_id="graph")
         await client.run_workflow(steps, {"count": 10}, run_id="short")
         await client.run_workflow(steps, {"count": 10_000}, run_id="long")
-        await client.schedule_workflow(steps, "0 3 * * *", {"count": 1}, schedule_id="nightly")
+        for name in "nightly", *map(str, range(19)):
+            await client.schedule_workflow(steps, "0 3 * * *", {"count": 1}, schedule_id=name)
+            await client.get_workflow_result(await client.trigger_schedule(name))
 
 
 async def measure(url: str, sql: Sql, runs: int) -> None:

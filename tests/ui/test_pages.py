@@ -324,3 +324,19 @@ async def test_a_graph_shows_how_far_branches_loops_and_handlers_have_got(sqlite
             return {name: s for s, name in nodes} == expected | {"paid": "waiting", "ship": "idle"}
 
         await eventually(is_drawn)
+
+
+async def test_long_output_is_paged_without_a_gap(sqlite_url):
+    lines = [f"line-{n}-{'x' * 1000}" for n in range(700)]
+
+    @workflow
+    async def chatty(ctx):
+        for line in lines:
+            ctx.emit(line)
+
+    async with serving(sqlite_url) as api:
+        await api.client.run_workflow(chatty, run_id="r")
+        latest = await read(api, "/ui/runs/r?tab=output")
+        (link,) = re.findall(r'href="[./]*([^"]*)">Earlier', latest)
+        earlier = await read(api, f"/{html.unescape(link)}")
+        assert re.findall(r"line-\d+-x+", earlier + latest) == lines and "Earlier" not in earlier

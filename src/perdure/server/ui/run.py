@@ -51,8 +51,8 @@ async def run_page(
         values = _paged(await client.get_workflow_events(run_id), page, is_live)
     elif tab == "output":
         names = {each.step_id: each.name for each in run.steps if each.step_id}
-        blocks, has_earlier = await read_output(store, run_id, names, page or 1)
-        values = {"blocks": blocks, "has_earlier": has_earlier, "page": page or 1}
+        blocks, earlier = await read_output(store, run_id, names, page)
+        values = {"blocks": blocks, "earlier": earlier, "page": page}
     else:
         rows = timeline.rows_of(history, run) if history else []
         rows = [

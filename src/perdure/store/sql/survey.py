@@ -54,13 +54,15 @@ class Survey(Transactions):
             for ready in ("id", "-id", "id - 1", keyed)
         )
         sql = (
-            "SELECT (SELECT id FROM perdure_runs {by[ready]} WHERE ready = q.line AND due_at <= ? "
+            "SELECT (SELECT id FROM perdure_runs {by[ready]} WHERE ready = q.line "
             f"ORDER BY due_at LIMIT 1) FROM ({lines}) q"
         )
 
         async def read(session: Session) -> list[RunRecord]:
-            rows = await session.fetch(sql, self.now())
-            return await self._newest_first(session, [row[0] for row in rows if row[0]])
+            rows = await session.fetch(sql)
+            runs = await self._newest_first(session, [row[0] for row in rows if row[0]])
+            # Not tested in SQL, where MariaDB would go through every run that is not yet due.
+            return [run for run in runs if run.due_at is not None and run.due_at <= self.now()]
 
         return await self._read(read)
 
