@@ -40,7 +40,7 @@ def create_app(
 ) -> FastAPI:
     """Run it, or mount it in another application. A `worker` runs for as long as it does.
 
-    Every route but /health needs a key. With `trust_local`, a user of this machine needs none until
+    All data and actions need a key. With `trust_local`, a user of this machine needs none until
     an admin key exists: choose that only where it listens on loopback alone.
     """
     client = Client(database_url or default_database())

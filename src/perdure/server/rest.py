@@ -29,7 +29,7 @@ from perdure.model.records import DefinitionInfo
 from perdure.model.redacting import redact_value
 from perdure.model.status import Status
 from perdure.model.views import Approval, Event, RunInfo, RunStatus, StreamItem
-from perdure.server.access import LOCAL_USER, Need, bearer
+from perdure.server.access import LOCAL_USER, Need, credential
 from perdure.server.paging import Before, Limit, LimitOrAll, page
 from perdure.server.routing import Call, Routes, admit, refusal_for
 
@@ -329,7 +329,7 @@ async def _events(
             if stop.done():  # without `end`, so that the reader connects again
                 return
             if call.key is not LOCAL_USER:  # its key may have been revoked meanwhile
-                await admit(call.request, Need.READ, bearer(call.request))
+                await admit(call.request, Need.READ, credential(call.request))
             if not coming.done():
                 yield b":\n\n"
                 continue

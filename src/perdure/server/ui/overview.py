@@ -15,7 +15,7 @@ from perdure.server.ui.pages import Pages, render, survey
 from perdure.store.sql.survey import Glimpse
 
 routes = Pages()
-MOST_RUNS = 5000
+MOST_RUNS = 3000
 _MOST_COUNTED = 1000
 _MOST_BARS = 60
 _BAR_SECONDS = (1, 5, 15, 60, 300, 900, 1800, 3600, 3 * 3600, 6 * 3600, 43_200, 86_400)
