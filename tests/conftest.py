@@ -1,4 +1,3 @@
-import copy
 import os
 from contextlib import ExitStack
 from functools import cache
@@ -78,8 +77,10 @@ def processes(tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def _isolated(monkeypatch):
-    """What a test defines is forgotten after it, and the developer's settings stay out."""
-    monkeypatch.setattr(registry, "_by_name", copy.copy(registry._by_name))
+def _isolated(monkeypatch, request):
+    """A test sees what it and its module define, and none of the developer's settings."""
+    module = f"{request.module.__name__}:"
+    own = {k: [d for d in v if d.origin.startswith(module)] for k, v in registry._by_name.items()}
+    monkeypatch.setattr(registry, "_by_name", {key: found for key, found in own.items() if found})
     for name in ("DATABASE_URL", "SERVER_URL", "API_KEY", "LEASE_SECONDS", "LOG_LEVEL"):
         monkeypatch.delenv(f"PERDURE_{name}", raising=False)

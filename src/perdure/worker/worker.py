@@ -252,7 +252,11 @@ class Worker:
             polling += map(asyncio.create_task, [poller.run(), library.watch(host.spec_pace)])
             if self._retention is not None:
                 polling.append(asyncio.create_task(keep_pruning(link.store, self._retention)))
-            log.info("worker %s is serving %s", host.worker_id, link.url)
+            kinds = [definition.kind for definition in host.registry]
+            log.info(
+                "worker %s is serving %s (workflows: %d, activities: %d)",
+                *(host.worker_id, link.url, kinds.count("workflow"), kinds.count("activity")),
+            )
             started.set_result(None)
             await asyncio.wait([self._stop, polling[0]], return_when=asyncio.FIRST_COMPLETED)
             if polling[0].done():  # its key was refused
