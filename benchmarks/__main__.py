@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache
 from importlib.util import find_spec
 from statistics import median
 from tempfile import TemporaryDirectory, mkdtemp
@@ -72,14 +73,19 @@ def main() -> int:
     all_met = True
     with ExitStack() as stack:
         new_database = {kind: database_maker(kind, stack) for kind in {subject[1], baseline[1]}}
+
+        @cache
+        def filled(kind: str) -> str:
+            measure("perdure", "throughput", url := new_database[kind](), options.prefill)
+            return url
+
         for name in options.workloads or WORKLOADS:
             workload, figures = WORKLOADS[name], {side: [] for side in sides}
             for number in range(options.rounds):
                 # They take turns at going first, so that a drifting machine favours neither.
                 for engine, kind in reversed(sides) if number % 2 else sides:
-                    url = new_database[kind]()
-                    if options.prefill and engine == "perdure":
-                        measure(engine, "throughput", url, options.prefill)
+                    is_filled = options.prefill and engine == "perdure" and name != "enqueue"
+                    url = filled(kind) if is_filled else new_database[kind]()
                     value = measure(engine, name, url, options.size or workload.size)
                     figures[engine, kind].append(value)
                     print(f"{name}, {engine} on {kind}: {figure(value)}", file=sys.stderr)
