@@ -25,7 +25,7 @@ class Workload:
 
 WORKLOADS = {
     # Runs of three steps, many at a time.
-    "throughput": Workload("runs/s", 1000, sqlite=30, postgresql=12),
+    "throughput": Workload("runs/s", 3000, sqlite=30, postgresql=12),
     # The same runs, one at a time.
     "latency": Workload("ms, median", 200, sqlite=3, postgresql=3),
     # One run with its steps in sequence.

@@ -70,6 +70,8 @@ class Batcher:
 
     def _take(self, most: int) -> list[tuple[Write, Done]]:
         waiting, size = self._waiting, 0
+        if len(waiting) == 1:
+            return [waiting.pop()]
         batch = [waiting.popleft() for _ in range(min(most, len(waiting)))]
         for count, (write, _) in enumerate(batch, 1):
             size += len(getattr(write, "body", b""))

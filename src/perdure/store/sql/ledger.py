@@ -37,7 +37,9 @@ from perdure.store.sql.schema import (
 # A step that follows a step changes no indexed column, which makes it the cheapest write.
 _PROGRESS = ("seq", "tail", "size", "strikes")
 _STATE = RunRow.__struct_fields__[RunRow.__struct_fields__.index("status") :]
-_SHAPES = [(("id", "rev", "rev", *names), attrgetter(*names)) for names in (_STATE, _PROGRESS)]
+_MOVED, _PROGRESSED = [
+    (("id", "rev", "rev", *names), attrgetter(*names)) for names in (_STATE, _PROGRESS)
+]
 
 
 def ready_key(lane: int, suspects: bool, admitted: bool) -> int:
@@ -108,15 +110,16 @@ class Ledger:
         """Each update names the revision that it builds on, and leaves a new one."""
         rev, created, changed = new_token(), self._created, self.changed
         changes = []
-        progressed = [run for key, run in self.progressed.items() if key not in changed]
-        moved = [run for key, run in changed.items() if key not in created]
-        for runs, (columns, values_of) in zip((moved, progressed), _SHAPES, strict=True):
+        progressed, moved = [*self.progressed.values()], []
+        if changed:
+            progressed = [run for run in progressed if run.id not in changed]
+            moved = [run for key, run in changed.items() if key not in created]
+        for runs, (columns, values_of) in (moved, _MOVED), (progressed, _PROGRESSED):
             if runs:
                 rows = [(run.id, run.rev, rev, *values_of(run)) for run in runs]
                 changes.append(Change("update", RUNS, rows, columns))
-        for runs in moved, progressed, list(created.values()):
-            for run in runs:
-                run.rev = rev
+        for run in *moved, *progressed, *created.values():
+            run.rev = rev
         if self.new_lanes:
             lanes = sorted((key, *astuple(lane)) for key, lane in self.new_lanes.items())
             changes.append(Change("insert if absent", LANES, lanes))

@@ -136,11 +136,12 @@ class PostgresSession(ServerSession):
     async def apply(self, changes: Sequence[Change]) -> None:
         if not changes:
             return
-        rows = [change.rows[0] for change in changes if len(change.rows) == 1]
-        single = len(rows) == len(changes) and [c.verb for c in changes].count("update") < 2
-        if single:
-            values = [value for row in rows for value in row]
-        else:
+        values: list[Any] = []
+        single = len(changes) == 1 or changes[1].verb != "update"  # updates come first
+        for change in changes:
+            single = single and len(change.rows) == 1
+            values += change.rows[0]
+        if not single:
             values = [column for change in changes for column in zip(*change.rows, strict=True)]
         sql = _merged_sql(tuple([change.shape for change in changes]), single)
         if not await self.connection.fetchval(sql, *values):

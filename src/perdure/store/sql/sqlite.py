@@ -96,11 +96,15 @@ class SqliteSession(Session):
         return rows
 
     async def make(self, change: Change) -> int:
-        matched, verb, table, names = 0, change.verb, change.table, change.names
-        for chunk in _chunks(change.rows):
-            values = chunk[0] if len(chunk) == 1 else list(chain.from_iterable(chunk))
-            if len(chunk) == 1 and verb == "update":
-                values = (*values[2:], *values[:2])  # the id and revision are tested last
+        matched, (verb, table, rows, _), names = 0, change, change.names
+        if len(rows) == 1:
+            # An update's id and revision are tested last.
+            row = (*rows[0][2:], *rows[0][:2]) if verb == "update" else rows[0]
+            return self.connection.execute(_change_sql(verb, table, names, 1), row).rowcount
+        for chunk in _chunks(rows):
+            if len(chunk) == 1:
+                return matched + await self.make(change._replace(rows=chunk))
+            values = list(chain.from_iterable(chunk))
             sql = _change_sql(verb, table, names, len(chunk))
             matched += self.connection.execute(sql, values).rowcount
         return matched

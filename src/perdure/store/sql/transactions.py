@@ -105,8 +105,9 @@ class Transactions:
             return None
         try:
             verdicts = await Transitions(ledger).apply(writes)
-            if {verdict.outcome for verdict in verdicts} != {DONE}:
-                return None
+            for verdict in verdicts:
+                if verdict.outcome is not DONE:
+                    return None
             if not await self.database.apply_alone(ledger.changes()):
                 return None
         except NeedsLocks:
@@ -128,8 +129,9 @@ class Transactions:
                 remembered[run_id] = run
             else:
                 remembered.pop(run_id, None)
-        undelivered = [mail for mail in ledger.mail if not self.hand_over(*mail)]
-        if ledger.has_work or undelivered:
+        for worker_id, mail in ledger.mail:
+            ledger.has_work |= not self.hand_over(worker_id, mail)
+        if ledger.has_work:
             self._announce_work()
         if ledger.has_stops:
             self.tell_own_stop()
