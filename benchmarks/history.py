@@ -5,8 +5,8 @@ import asyncio
 import sqlite3
 import statistics
 import tempfile
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, closing
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 
 from benchmarks.measuring import Stopwatch, expect
@@ -99,22 +99,31 @@ def on_sqlite(path: str, statement: str) -> None:
         connection.execute(statement)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.history", description=__doc__)
+def history_options(module: str, description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
     parser.add_argument("--db", choices=["sqlite", "postgresql", "mysql"], default="sqlite")
     parser.add_argument("--runs", type=int, default=1_000_000, help="finished runs to add")
-    options = parser.parse_args()
-    with ExitStack() as stack:
-        if options.db == "sqlite":
-            path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/perdure.db"
-            asyncio.run(big_history(f"sqlite:///{path}", partial(on_sqlite, path), options.runs))
-            return
-        server = stack.enter_context(running_server(options.db))
-        url = server.new_database()
-        asyncio.run(big_history(url, partial(server.sql, database=name_of(url)), options.runs))
-        if options.db == "postgresql":
-            url = server.new_database()
-            asyncio.run(bloat(url, partial(server.sql, database=name_of(url)), options.runs // 10))
+    return parser.parse_args()
+
+
+@contextmanager
+def database(kind: str) -> Iterator[tuple[str, Sql]]:
+    """The URL of an empty database, and a way to run SQL on it."""
+    if kind == "sqlite":
+        with tempfile.TemporaryDirectory() as folder:
+            yield f"sqlite:///{folder}/perdure.db", partial(on_sqlite, f"{folder}/perdure.db")
+    else:
+        with running_server(kind) as server:
+            yield (url := server.new_database()), partial(server.sql, database=name_of(url))
+
+
+def main() -> None:
+    options = history_options("history", __doc__)
+    with database(options.db) as (url, sql):
+        asyncio.run(big_history(url, sql, options.runs))
+    if options.db == "postgresql":
+        with database(options.db) as (url, sql):
+            asyncio.run(bloat(url, sql, options.runs // 10))
 
 
 if __name__ == "__main__":

@@ -1,21 +1,16 @@
 """How long the dashboard's pages take with a big history, a long run and a big graph."""
 
-import argparse
 import asyncio
 import statistics
-import tempfile
 import time
-from contextlib import ExitStack
-from functools import partial
 
 import httpx
 
-from benchmarks.history import Sql, fill, on_sqlite
+from benchmarks.history import Sql, database, fill, history_options
 from benchmarks.measuring import Stopwatch, expect
 from perdure import Client, SpecBuilder, Worker, activity, workflow
-from tests.store.helpers import LANE, name_of, opened, start
+from tests.store.helpers import LANE, opened, start
 from tests.support.api import local_server
-from tests.support.servers import running_server
 
 SAMPLES = 11
 PAGES = (
@@ -78,18 +73,8 @@ async def measure(url: str, sql: Sql, runs: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.pages", description=__doc__)
-    parser.add_argument("--db", choices=["sqlite", "postgresql", "mysql"], default="sqlite")
-    parser.add_argument("--runs", type=int, default=1_000_000, help="finished runs to add")
-    options = parser.parse_args()
-    with ExitStack() as stack:
-        if options.db == "sqlite":
-            path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/perdure.db"
-            url, sql = f"sqlite:///{path}", partial(on_sqlite, path)
-        else:
-            server = stack.enter_context(running_server(options.db))
-            url = server.new_database()
-            sql = partial(server.sql, database=name_of(url))
+    options = history_options("pages", __doc__)
+    with database(options.db) as (url, sql):
         asyncio.run(measure(url, sql, options.runs))
 
 

@@ -1,17 +1,11 @@
 """How much pruning a big history slows the runs that go on meanwhile."""
 
-import argparse
 import asyncio
 import sys
-import tempfile
-from contextlib import ExitStack
-from functools import partial
 
-from benchmarks.history import Sql, fill, on_sqlite
+from benchmarks.history import Sql, database, fill, history_options
 from benchmarks.measuring import ROOT, STEPS, Stopwatch, expect
 from perdure import Client, activity, workflow
-from tests.store.helpers import name_of
-from tests.support.servers import running_server
 
 AT_ONCE = 200
 ALONE_SECONDS = 5.0
@@ -71,18 +65,8 @@ async def measure(url: str, sql: Sql, runs: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.pruning", description=__doc__)
-    parser.add_argument("--db", choices=["sqlite", "postgresql", "mysql"], default="sqlite")
-    parser.add_argument("--runs", type=int, default=1_000_000, help="finished runs to prune")
-    options = parser.parse_args()
-    with ExitStack() as stack:
-        if options.db == "sqlite":
-            path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/perdure.db"
-            url, sql = f"sqlite:///{path}", partial(on_sqlite, path)
-        else:
-            server = stack.enter_context(running_server(options.db))
-            url = server.new_database()
-            sql = partial(server.sql, database=name_of(url))
+    options = history_options("pruning", __doc__)
+    with database(options.db) as (url, sql):
         slowdown = asyncio.run(measure(url, sql, options.runs))
     sys.exit(slowdown >= MOST_SLOWDOWN)
 
