@@ -1,5 +1,6 @@
 """The verbs under one command, and what each kind of error becomes."""
 
+import gc
 import io
 import sys
 from typing import NoReturn
@@ -82,6 +83,7 @@ def perdure() -> None:
 
 
 def main() -> NoReturn:
+    gc.freeze()  # our own modules hold no garbage, and looking for some takes long
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
