@@ -31,7 +31,7 @@ def anchors(path):
     return {re.sub(r"[^\w\- ]", "", h.content.lower()).replace(" ", "-") for h in headings}
 
 
-@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"README.md"}))
+@each_page
 def test_links_and_their_anchors_resolve(page):
     broken = [
         f"{file.name}#{anchor}"

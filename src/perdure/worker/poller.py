@@ -32,7 +32,7 @@ _PEER_CHECK_SECONDS = 0.4
 _SHARE_SECONDS = 0.005
 # A tick that no worker has fired for this long was missed, although one was running.
 _MISSED_AFTER = 10 * SECOND
-_AUDIT_SECONDS = 2.0
+_AUDIT_SECONDS = 5.0
 # A suspect has this long to make progress or kill the worker before the next one joins it.
 _TRIAL_SECONDS = 5.0
 _LAST_TRIAL_SECONDS = 60.0
