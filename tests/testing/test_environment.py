@@ -1,5 +1,6 @@
 import asyncio
 import os
+import sys
 import threading
 from dataclasses import dataclass
 from unittest.mock import AsyncMock, Mock
@@ -162,6 +163,23 @@ def test_using_it_from_an_activity_or_after_its_end_is_a_clear_error(env):
     env.close()
     with pytest.raises(PerdureError, match="was closed"):
         env.list_workflows()
+
+
+def test_a_thread_is_refused_at_every_moment_of_a_call(env):
+    def keep_calling(item):
+        for _ in range(2000):
+            os.stat(".")  # lets the other thread go on
+            with pytest.raises(PerdureError, match="one call at a time"):
+                env.advance(0)
+        return 1
+
+    env.replace(kit_quote, keep_calling)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        assert env.run_workflow(kit_quotes) == [1] * 4
+    finally:
+        sys.setswitchinterval(interval)
 
 
 async def test_an_async_test_can_use_it_and_no_thread_is_left():

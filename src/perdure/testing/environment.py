@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -65,6 +66,8 @@ class Environment(SyncClient):
         self._stage = Stage(MemoryDatabase(lambda: loop.now), pipelines or (), self._script)
         self._client._url = self._stage.client_url
         self._thread = ThreadPoolExecutor(1, "perdure-testing")
+        # Held for a whole call: the loop itself stops and starts many times within one.
+        self._in_call = threading.Lock()
         self._is_started = False
         self._time_left = self._patience
         self._looked_at = 0.0
@@ -127,7 +130,7 @@ class Environment(SyncClient):
     def close(self) -> None:
         """Unfinished runs are dropped."""
         if not self._loop.is_closed():
-            self._off_other_loops(self._shut_down)
+            self._alone(self._shut_down)
             self._thread.shutdown()
 
     def _shut_down(self) -> None:
@@ -172,25 +175,28 @@ class Environment(SyncClient):
     def _drive(self, go: Callable[[], R], time_left: float | None = None) -> R:
         if self._loop.is_closed():
             raise PerdureError("the environment was closed")
-        if self._loop.is_running():
-            raise PerdureError(
-                "an Environment takes one call at a time; in an activity, open a Client, "
-                "which reaches the environment's database"
-            )
-        self._time_left, self._looked_at = time_left or self._patience, time.monotonic()
 
         def from_rest() -> R:
+            self._time_left, self._looked_at = time_left or self._patience, time.monotonic()
             if not self._is_started:
                 self._is_started = True
                 self._stage.restarting = self._loop.create_task(self._stage.start())
             self._settle()
             return go()
 
-        return self._off_other_loops(from_rest)
+        return self._alone(from_rest)
 
-    def _off_other_loops(self, go: Callable[[], R]) -> R:
-        """A thread runs one event loop at a time, and an async test has one running."""
-        return go() if running_loop() is None else self._thread.submit(go).result()
+    def _alone(self, go: Callable[[], R]) -> R:
+        if not self._in_call.acquire(blocking=False):
+            raise PerdureError(
+                "an Environment takes one call at a time; in an activity, open a Client, "
+                "which reaches the environment's database"
+            )
+        try:
+            # A thread runs one event loop at a time, and an async test has one running.
+            return go() if running_loop() is None else self._thread.submit(go).result()
+        finally:
+            self._in_call.release()
 
     def _settle(self) -> None:
         """Until only the passing of time, or the test, can move anything."""

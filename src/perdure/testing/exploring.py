@@ -36,13 +36,16 @@ class _Scripted(Environment):
         self._tokens, self._jitter = Random(0), Random(0)
         super().__init__(**options)
 
-    def _off_other_loops(self, go: Callable[[], R]) -> R:
+    def _alone(self, go: Callable[[], R]) -> R:
         # Runs' seeds and retries' jitter repeat, so that cases differ only by their disturbances.
-        with (
-            patch.object(records, "urandom", self._tokens.randbytes),
-            patch.object(policy, "_jitter", self._jitter),
-        ):
-            return super()._off_other_loops(go)
+        def seeded() -> R:
+            with (
+                patch.object(records, "urandom", self._tokens.randbytes),
+                patch.object(policy, "_jitter", self._jitter),
+            ):
+                return go()
+
+        return super()._alone(seeded)
 
 
 def explore_crashes(
