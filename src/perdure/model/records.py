@@ -157,6 +157,8 @@ class Turn(Struct, tag="turn", gc=False):
     progress: bool = False
     new: NewRun | None = None
     effects: Effects | None = None
+    # It ends the run, which it may not while mail is unread.
+    yields: bool = False
 
 
 class Cancel(Struct, tag="cancel"):
@@ -194,7 +196,7 @@ class Outcome(IntEnum):
     DONE = 0
     LOST = 1  # the writer no longer holds the run
     EXISTS = 2  # another start took the id
-    MAIL_FIRST = 3  # the turn would overrule a cancel or decision that was acknowledged
+    MAIL_FIRST = 3  # the turn would overrule mail that was acknowledged
     NOT_FOUND = 4
     REFUSED = 5  # not in the run's present status
     REPEATED = 6

@@ -36,7 +36,7 @@ _ACTIVITY = Kind.ACTIVITY
 
 
 class Driver:
-    """The half of `HotRun` that stores nothing and starts nothing."""
+    """The part of `HotRun` that stores nothing and starts nothing."""
 
     run_id: str
     lane: Lane

@@ -29,6 +29,7 @@ from perdure.model.records import (
 )
 from perdure.store.batcher import Done
 from perdure.store.link import Link, Pace
+from perdure.worker.held import HeldRun
 from perdure.worker.recovery import NeedsRepair
 from perdure.worker.run import HotRun
 from perdure.worker.settings import Settings
@@ -64,20 +65,20 @@ class Host:
         self.takes_everything = registry.base is imported and settings.queues is None
         self.threaded: set[str] = set()  # the names of `def` activities
         self.limited: set[str] = set()  # the scopes that have limits
-        self.runs: dict[str, HotRun] = {}
+        self.runs: dict[str, HeldRun] = {}
         # Runs that are waiting, which give up their slots when others need them.
-        self.idle: dict[HotRun, None] = {}
+        self.idle: dict[HeldRun, None] = {}
         # Runs that may be killing workers, with when each came and its strikes.
-        self.suspects: dict[HotRun, tuple[float, int]] = {}
+        self.suspects: dict[HeldRun, tuple[float, int]] = {}
         # All mail that was sent before this time has been read.
         self.mail_checked_at = AT_ONCE
-        self.awaiting_mail_check: list[HotRun] = []
+        self.awaiting_mail_check: list[HeldRun] = []
         # The kinds of run that are waiting in the store for lack of room here.
         self.starved: set[DefinitionKind] = set()
         # Slots in use or about to be. A run of one step counts as an activity, not as a workflow.
         self.taken: dict[DefinitionKind, int] = {"workflow": 0, "activity": 0}
         self.emptied = asyncio.Event()
-        self._scheduled: dict[HotRun, None] = {}
+        self._scheduled: dict[HeldRun, None] = {}
         self._to_unload: deque[Execution] = deque()
         self._pumping = False
         self._tasks: set[asyncio.Task[None]] = set()
@@ -186,7 +187,7 @@ class Host:
         self.link.batcher.submit(first_turn(run_id, new, body, new.created_at), stored)
         return True
 
-    def settle_lease(self, run: HotRun, journal: bytes, stored: bool) -> None:
+    def settle_lease(self, run: HeldRun, journal: bytes, stored: bool) -> None:
         if stored:
             seq = len(split(journal))
             run.take_over(Claim(run.run_id, run.lane, run.token, seq, 0, False, journal, 0, None))
@@ -238,7 +239,7 @@ class Host:
 
     # Runs go
 
-    def let_go(self, run: HotRun, last: Entry | None = None) -> None:
+    def let_go(self, run: HeldRun, last: Entry | None = None) -> None:
         run.discard()
         self.idle.pop(run, None)
         if self.runs.get(run.run_id) is run:
@@ -251,7 +252,7 @@ class Host:
         if not self.runs:
             self.emptied.set()
 
-    def send_away(self, runs: list[HotRun]) -> None:
+    def send_away(self, runs: list[HeldRun]) -> None:
         """Have them leave as soon as they have nothing running."""
         for run in runs:
             run.must_leave = True
@@ -264,12 +265,12 @@ class Host:
 
     # Workflow code runs only in `_pump`: never inside a task, nor inside another run's code.
 
-    def schedule(self, run: HotRun) -> None:
+    def schedule(self, run: HeldRun) -> None:
         self._scheduled[run] = None
         if not self._pumping:
             self._pump_soon()
 
-    def check_mail_then_advance(self, run: HotRun) -> None:
+    def check_mail_then_advance(self, run: HeldRun) -> None:
         self.awaiting_mail_check.append(run)
         self.wake()
 

@@ -57,12 +57,14 @@ class Mailbox:
         self._catch_up()
         return True
 
-    def put_first(self) -> None:
-        """The mail that a turn was refused for goes ahead of all that would lead there again."""
+    def put_first(self, also_before_timers: bool) -> None:
+        """The mail that a turn was refused for goes ahead of what would lead there again."""
         if self._cancel is not None:
             self._cancel.at = 0
-        for message, _ in self._messages:
-            message.at = 1
+        if also_before_timers or self.outcomes:
+            first = 1 if also_before_timers else self.outcomes[0].at
+            for message, _ in self._messages:
+                message.at = min(message.at, first)
 
     def peek(self) -> Entry | None:
         first = self._messages[0][0] if self._messages else None

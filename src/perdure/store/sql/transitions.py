@@ -80,6 +80,8 @@ class Transitions:
             return Verdict(DONE, run.seq)
         if run.cancel_at is not None and turn.status in _OWN_ENDINGS:
             return Verdict(Outcome.MAIL_FIRST)
+        if turn.yields and run.mail_sent > turn.mail_taken:
+            return Verdict(Outcome.MAIL_FIRST)
         return None
 
     def _turn(self, run: RunRow | None, turn: Turn) -> RunRow:
