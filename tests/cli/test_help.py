@@ -45,3 +45,33 @@ def test_logs_says_why_it_has_nothing_to_show(cli):
     done = cli("logs", "r")
     assert done.stdout == ""
     assert "Only shell steps" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("run flows.py", "as in flows.py:total or flows.py:gated"),
+        ("run flows.py total", "(total). See `perdure run --help`"),
+        ("start flows.py:total", "`perdure start total --import-workflows flows.py`"),
+        ("run flows.py:total --input flows.py", "write @flows.py"),
+        ("run flows.py:total --input a=1", """as in '{"name": "value"}'"""),
+        ("signal r go hello", "text needs double quotes"),
+        ("lst", "'lst'"),
+    ],
+)
+def test_a_near_miss_is_told_what_to_type(cli, typed, advice):
+    assert advice in cli.refusal(*typed.split())
+
+
+def test_schedules_are_listed_with_or_without_the_word_list(cli):
+    cli("schedule", "job", "0 0 1 1 *", "--allow-unknown", "--id", "s")
+    (listed,) = cli.json("schedules", "--json")
+    assert listed["schedule_id"] == "s" and cli.json("schedules", "list", "--json") == [listed]
+
+
+def test_listing_runs_loads_no_other_verb_and_nothing_heavy(processes):
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); "
+    done = processes.run("-c", script + "from perdure.cli import main; main()", "list")
+    loaded = set(done.stdout.split())
+    assert {name for name in loaded if ".verbs." in name} == {"perdure.cli.verbs.history"}
+    assert not loaded & {"rich", "yaml", "fastapi", "perdure.worker.worker", "perdure.specs"}

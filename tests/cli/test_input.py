@@ -28,7 +28,7 @@ def test_input_comes_from_stdin(cli):
         (["run", "flows:total"], "needs the input 'a'"),
         (["run", "flows:totl"], "Did you mean 'total'?"),
         (["run", "flows:Sum"], "not decorated"),
-        (["run", "flows.py"], "file.py:name"),
+        (["run", "flows"], "file.py:name"),
         (["run", "absent.py:x"], "no Python file"),
         (["run", "absent:x"], "No module named 'absent'"),
         (["start", "total"], "--allow-unknown"),

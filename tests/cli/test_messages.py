@@ -14,7 +14,7 @@ class Limit:
     cents: int
 
 @workflow
-class Tally:
+class Till:
     def __init__(self):
         self.total, self.open = 0, True
     @signal
@@ -66,7 +66,7 @@ def desk(cli):
 
 
 def test_a_run_is_signalled_queried_updated_and_streamed(cli, desk):
-    cli("start", "Tally", "--run-id", "t", *desk)
+    cli("start", "Till", "--run-id", "t", *desk)
     cli.start("worker", *desk)
     for _ in range(2):
         cli("signal", "t", "add", str(2**70), "--dedup-id", "big")

@@ -3,62 +3,62 @@
 import gc
 import io
 import sys
-from typing import NoReturn
+from collections import UserDict
+from importlib import import_module
+from typing import Any, NoReturn
 
 import click
 
 from perdure import InvalidInput, PerdureError
 from perdure.cli.options import location_options
 from perdure.cli.output import note, printable
-from perdure.cli.verbs import (
-    control,
-    deploys,
-    history,
-    inspect,
-    keys,
-    messages,
-    people,
-    prune,
-    run,
-    schedules,
-    server,
-    specs,
-    start,
-    why,
-    worker,
-)
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
+# Under each heading of the help, the verbs, each with its module in `perdure.cli.verbs`.
 VERBS = {
-    "Running": [run.run, start.start, worker.worker, server.server],
-    "Looking": [
-        history.list_runs,
-        inspect.status,
-        why.why,
-        inspect.events,
-        specs.logs,
-        messages.stream,
-        history.workflows,
-        history.workers,
-    ],
-    "Controlling a run": [control.cancel, control.resume, control.fork],
-    "Messages and people": [
-        messages.signal,
-        messages.query,
-        messages.update,
-        people.approvals,
-        people.approve,
-    ],
-    "Deploying": [specs.validate, specs.deploy, deploys.check, deploys.export, deploys.replay],
-    "Operating": [
-        schedules.schedule,
-        schedules.schedules,
-        schedules.limits,
-        prune.prune,
-        keys.keys,
-    ],
+    "Running": {"run": "run", "start": "start", "worker": "worker", "server": "server"},
+    "Looking": {
+        "list": "history",
+        "status": "inspect",
+        "why": "inspect",
+        "events": "inspect",
+        "logs": "specs",
+        "stream": "messages",
+        "workflows": "history",
+        "workers": "history",
+    },
+    "Controlling a run": {"cancel": "control", "resume": "control", "fork": "control"},
+    "Messages and people": {
+        "signal": "messages",
+        "query": "messages",
+        "update": "messages",
+        "approvals": "people",
+        "approve": "people",
+    },
+    "Deploying": {
+        "validate": "specs",
+        "deploy": "specs",
+        "check": "deploys",
+        "export": "deploys",
+        "replay": "deploys",
+    },
+    "Operating": {
+        "schedule": "schedules",
+        "schedules": "schedules",
+        "limits": "limits",
+        "prune": "prune",
+        "keys": "keys",
+    },
 }
+
+
+class _LoadedOnUse(UserDict[str, Any]):
+    """Holds each verb's module by name, and gives its command."""
+
+    def __getitem__(self, verb: str) -> click.Command:
+        found = vars(import_module(f"perdure.cli.verbs.{self.data[verb]}")).values()
+        return next(each for each in found if isinstance(each, click.Command) and each.name == verb)
 
 
 class _ByJob(click.Group):
@@ -67,12 +67,12 @@ class _ByJob(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for job, verbs in VERBS.items():
             with formatter.section(job):
-                formatter.write_dl([(str(v.name), v.get_short_help_str(200)) for v in verbs])
+                formatter.write_dl([(v, self.commands[v].get_short_help_str(200)) for v in verbs])
 
 
 @click.group(
     cls=_ByJob,
-    commands=[verb for verbs in VERBS.values() for verb in verbs],
+    commands=_LoadedOnUse(pair for verbs in VERBS.values() for pair in verbs.items()),
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="To begin: perdure run FILE.py:WORKFLOW. Every verb has --help.",
 )
@@ -93,7 +93,11 @@ def main() -> NoReturn:
         sys.exit(BAD_INPUT)
     except click.UsageError as error:
         where = error.ctx.command_path if error.ctx else "perdure"
-        _fail(f"{error.format_message()} See `{where} --help`.", BAD_INPUT)
+        said = error.format_message()
+        _fail(
+            f"{said}{'' if said.endswith(('.', '?', '?)')) else '.'} See `{where} --help`.",
+            BAD_INPUT,
+        )
     except InvalidInput as error:
         if hasattr(error, "problems"):  # of a spec, each on a line that starts with its place
             note(printable(str(error), lines=True))

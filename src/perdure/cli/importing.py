@@ -9,7 +9,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 
-from perdure import InvalidInput
+from perdure import InvalidInput, Workflow
 from perdure.authoring.definition import Definition, definition_of
 from perdure.authoring.registry import registry
 from perdure.cli.logs import configure_logging
@@ -53,6 +53,11 @@ def is_pipeline(target: str) -> bool:
 def import_target(target: str) -> Definition:
     """The workflow or activity that `file.py:name` or `module:name` means."""
     source, _, name = target.rpartition(":")
+    if target.endswith(".py"):
+        defined = vars(import_source(target)).items()
+        if names := [key for key, value in defined if isinstance(value, Workflow)]:
+            choices = " or ".join(f"{target}:{name}" for name in names[:5])
+            raise InvalidInput(f"name the workflow too, as in {choices}")
     if not source or not name:
         raise InvalidInput(
             f"{target!r} names no workflow; write file.py:name, module:name or pipeline.yaml"

@@ -51,25 +51,31 @@ def location_options(command: C) -> C:
     return command
 
 
-def _parse(what: str, text: str) -> tuple[str, Any]:
+def _parse(what: str, text: str, example: str) -> tuple[str, Any]:
     """JSON, @FILE or - for stdin: what to call it in an error, and its value."""
     if click.get_current_context().resilient_parsing:  # completion must not wait for stdin
         return what, {}
     if text == "-" or text.startswith("@"):
         what = f"{what} {text}"
-        text = _read(text, what)
-    return what, codec.parse_json(text, what)
+        return what, codec.parse_json(_read(text, what), what)
+    try:
+        return what, codec.parse_json(text, what)
+    except InvalidInput as error:
+        advice = f"for a file, write @{text}" if os.path.isfile(text) else example
+        raise InvalidInput(f"{error}; {advice}") from None
 
 
 def _json_value(_: click.Context, parameter: click.Parameter, text: str | None) -> Any:
     what = parameter.opts[0] if isinstance(parameter, click.Option) else "the value"
-    return None if text is None else _parse(what, text)[1]
+    example = """text needs double quotes, as in '"hello"'"""
+    return None if text is None else _parse(what, text, example)[1]
 
 
 def _json_object(
     _: click.Context, option: click.Parameter, text: str | None
 ) -> dict[str, Any] | None:
-    return None if text is None else as_object(*_parse(option.opts[0], text))
+    example = """write it as in '{"name": "value"}'"""
+    return None if text is None else as_object(*_parse(option.opts[0], text, example))
 
 
 def _read(source: str, what: str) -> str:
@@ -93,11 +99,20 @@ def _seconds(_: click.Context, option: click.Parameter, value: str | None) -> fl
         raise InvalidInput(f"{option.opts[0]}: {error}") from None
 
 
+def _age(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    seconds = _seconds(context, option, text)
+    # Elsewhere a bare number is seconds. Here, one that was meant as days would delete everything.
+    if text and seconds and not text.strip()[-1].isalpha():
+        raise InvalidInput(f"{option.opts[0]} needs a unit, as in 30d, 12h or 90s")
+    return seconds
+
+
 json_object_option = partial(click.option, metavar="JSON", callback=_json_object)
 json_value_option = partial(click.option, metavar="JSON", callback=_json_value)
 value_argument = click.argument("value", metavar="[JSON]", required=False, callback=_json_value)
 run_argument = click.argument("run_id", metavar="RUN")
 duration_option = partial(click.option, metavar="DURATION", callback=_seconds)
+age_option = partial(click.option, metavar="DURATION", callback=_age)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 input_option = json_object_option(
     "--input", "input_data", help="A JSON object, @FILE, or - for stdin."

@@ -5,15 +5,17 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from datetime import datetime
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 import click
 import msgspec
 
 from perdure import Status
+
+T = TypeVar("T")
 
 # Control characters, and those that reorder or break a line.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -92,6 +94,17 @@ def show_table(header: Sequence[str] | None, rows: Sequence[Sequence[object]]) -
         for row, size in zip(cells, sizes, strict=True)
     )
     show("\n".join(lines))
+
+
+def show_list(
+    items: Sequence[T], as_json: bool, columns: Callable[[T], dict[str, object]], if_empty: str
+) -> None:
+    if as_json:
+        show_json(items)
+    elif items:
+        show_table(list(columns(items[0])), [list(columns(item).values()) for item in items])
+    else:
+        note(if_empty)
 
 
 def _cell(value: object) -> str:

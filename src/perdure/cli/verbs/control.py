@@ -5,13 +5,13 @@ from typing import Any
 import click
 
 from perdure import Client, RunConflict, Status
-from perdure.cli.options import input_option, verb
+from perdure.cli.options import input_option, run_argument, verb
 from perdure.cli.output import show
 from perdure.cli.session import with_client
 
 
 @verb()
-@click.argument("run_id", metavar="RUN")
+@run_argument
 def cancel(run_id: str) -> None:
     """Cancel a run. Its clean-up steps may still run."""
 
@@ -29,7 +29,7 @@ def cancel(run_id: str) -> None:
 
 
 @verb()
-@click.argument("run_id", metavar="RUN")
+@run_argument
 @click.option(
     "--from",
     "step",
@@ -43,7 +43,7 @@ def resume(run_id: str, step: str | None) -> None:
 
 
 @verb()
-@click.argument("run_id", metavar="RUN")
+@run_argument
 @click.option("--from", "step", metavar="STEP", help="The first step to run anew: an id or a name.")
 @input_option
 @click.option("--run-id", "new_id", metavar="ID", help="The id of the new run.")

@@ -1,28 +1,12 @@
 """Verbs that list runs, definitions and workers."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
-
 import click
 
 from perdure import Client, DefinitionInfo, RunInfo, WorkerInfo
 from perdure.cli.options import json_option, verb
-from perdure.cli.output import note, shorten, show_json, show_table, took, versioned
+from perdure.cli.output import note, shorten, show_list, took, versioned
 from perdure.cli.session import with_client
 from perdure.model.inputs import search_terms
-
-T = TypeVar("T")
-
-
-def show_list(
-    items: Sequence[T], as_json: bool, columns: Callable[[T], dict[str, object]], if_empty: str
-) -> None:
-    if as_json:
-        show_json(items)
-    elif items:
-        show_table(list(columns(items[0])), [list(columns(item).values()) for item in items])
-    else:
-        note(if_empty)
 
 
 @verb("list")

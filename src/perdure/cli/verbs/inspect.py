@@ -1,9 +1,7 @@
 """Verbs that look into one run."""
 
-import click
-
 from perdure import Client, Event, RunStatus, Status, StepInfo
-from perdure.cli.options import json_option, verb
+from perdure.cli.options import json_option, run_argument, verb
 from perdure.cli.output import (
     as_json_text,
     printable,
@@ -23,7 +21,7 @@ _MOST_STEPS = 50
 
 
 @verb()
-@click.argument("run_id", metavar="RUN")
+@run_argument
 @json_option
 def status(run_id: str, as_json: bool) -> None:
     """Show a run and its steps."""
@@ -118,7 +116,7 @@ def show_steps(steps: list[StepInfo]) -> None:
 
 
 @verb()
-@click.argument("run_id", metavar="RUN")
+@run_argument
 @json_option
 def events(run_id: str, as_json: bool) -> None:
     """Show a run's audit trail, oldest first."""
@@ -128,3 +126,15 @@ def events(run_id: str, as_json: bool) -> None:
     else:
         rows = [(event.timestamp, event.event_type, details(event)) for event in trail]
         show_table(["TIME", "EVENT", "DETAIL"], rows)
+
+
+@verb()
+@run_argument
+@json_option
+def why(run_id: str, as_json: bool) -> None:
+    """Say what a run is doing or waiting for."""
+    answer = with_client(lambda client: client.why(run_id))
+    if as_json:
+        show_json({"why": answer})
+    else:
+        show(printable(answer))

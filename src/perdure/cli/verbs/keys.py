@@ -4,9 +4,8 @@ import click
 
 from perdure import Client
 from perdure.cli.options import json_option, location_options, verb
-from perdure.cli.output import note, printable, show
+from perdure.cli.output import note, printable, show, show_list
 from perdure.cli.session import with_client
-from perdure.cli.verbs.history import show_list
 from perdure.model.keys import Role
 from perdure.model.views import KeyInfo
 

@@ -7,9 +7,8 @@ import click
 
 from perdure import Approval, InvalidInput
 from perdure.cli.options import json_option, json_value_option, run_argument, verb
-from perdure.cli.output import note, shorten, show
+from perdure.cli.output import note, shorten, show, show_list
 from perdure.cli.session import with_client
-from perdure.cli.verbs.history import show_list
 
 
 @verb()

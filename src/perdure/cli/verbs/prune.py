@@ -1,30 +1,10 @@
 """`perdure prune`: deletes old runs."""
 
-from functools import partial
-
 import click
 
-from perdure import InvalidInput
-from perdure.cli.options import json_option, verb
-from perdure.cli.output import show, show_json
+from perdure.cli.options import age_option, json_option, verb
+from perdure.cli.output import count, show, show_json
 from perdure.cli.session import with_client
-from perdure.model.times import parse_duration
-
-
-def _age(_: click.Context, option: click.Parameter, text: str | None) -> float | None:
-    if text is None:
-        return None
-    try:
-        seconds = parse_duration(text)
-    except InvalidInput as error:
-        raise InvalidInput(f"{option.opts[0]}: {error}") from None
-    # Elsewhere a bare number is seconds. Here, one that was meant as days would delete everything.
-    if seconds and not text.strip()[-1].isalpha():
-        raise InvalidInput(f"{option.opts[0]} needs a unit, as in 30d, 12h or 90s")
-    return seconds
-
-
-age_option = partial(click.option, metavar="DURATION", callback=_age)
 
 
 @verb()
@@ -38,9 +18,5 @@ def prune(older_than: float, dry_run: bool, as_json: bool) -> None:
         show_json(pruned)
     else:
         done = "Would delete" if dry_run else "Deleted"
-        runs, ticks = _count(pruned.runs, "run"), _count(pruned.skipped_ticks, "skipped tick")
+        runs, ticks = count(pruned.runs, "run"), count(pruned.skipped_ticks, "skipped tick")
         show(f"{done} {runs} and {ticks}.")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""Verbs for schedules and limits."""
+"""Verbs for schedules."""
 
 from datetime import UTC, datetime, tzinfo
 from itertools import islice
@@ -11,14 +11,12 @@ from perdure import (
     Backfilled,
     Client,
     InvalidInput,
-    Limits,
     ScheduleInfo,
     TickInfo,
     UnknownWorkflow,
     Window,
 )
-from perdure.cli.importing import import_source
-from perdure.cli.logs import configure_logging
+from perdure.cli.importing import import_sources
 from perdure.cli.options import (
     duration_option,
     import_option,
@@ -34,21 +32,18 @@ from perdure.cli.output import (
     shorten,
     show,
     show_json,
+    show_list,
     show_table,
-    stdout_reserved,
 )
 from perdure.cli.session import with_client
-from perdure.cli.verbs.history import show_list
 from perdure.cli.verbs.start import IF_UNKNOWN
 from perdure.model import codec
 from perdure.model.limits import MAX_PAGE
 from perdure.model.times import (
     FOREVER_SECONDS,
     SECOND,
-    describe_duration,
     to_datetime,
     to_micros,
-    to_seconds,
 )
 from perdure.model.timing import make_timing, zone_of
 
@@ -85,15 +80,20 @@ def schedule(name: str, imports: tuple[str, ...], **options: Any) -> None:
     if given.keys() & {"days", "start", "end"}:
         parts = given.keys() & {"days", "start", "end", "interval"}
         given["window"] = Window(**{part: given.pop(part) for part in parts})
-    configure_logging()
-    with stdout_reserved():
-        for source in imports:
-            import_source(source)
+    import_sources(imports)
     create = bool(imports or given["allow_unknown"])
     try:
         show(printable(with_client(lambda c: c.schedule_workflow(name, **given), create=create)))
     except UnknownWorkflow as error:
         raise InvalidInput(f"{error} {IF_UNKNOWN}") from None
+
+
+@verb("list")
+@json_option
+def list_schedules(as_json: bool) -> None:
+    """List the schedules."""
+    found = [_plain(info) for info in with_client(Client.list_schedules)]
+    show_list(found, as_json, _columns, "No schedules.")
 
 
 @verb("show")
@@ -246,7 +246,7 @@ def preview(cron: str, timezone: str, after: str | None, count: int, as_json: bo
 
 
 @click.group(
-    commands=[show_schedule, pause, resume, trigger, delete, backfill, preview],
+    commands=[list_schedules, show_schedule, pause, resume, trigger, delete, backfill, preview],
     invoke_without_command=True,
 )
 @location_options
@@ -255,47 +255,6 @@ def schedules(as_json: bool) -> None:
     """List schedules, or act on one."""
     context = click.get_current_context()
     if context.invoked_subcommand is None:
-        found = [_plain(info) for info in with_client(Client.list_schedules)]
-        show_list(found, as_json, _columns, "No schedules.")
+        context.invoke(list_schedules, as_json=as_json)
     else:
         context.default_map = {context.invoked_subcommand: {"as_json": as_json}}
-
-
-@verb()
-@click.argument("queue", required=False)
-@click.option("--concurrency", type=int, metavar="N", help="Runs at once.")
-@click.option("--per-key", type=int, metavar="N", help="Runs at once with one key.")
-@click.option("--rate", type=int, metavar="N", help="Starts in any span of --per.")
-@duration_option("--per", help="Default: 1s.")
-@click.option("--lift", is_flag=True, help="Remove the queue's limits.")
-@json_option
-def limits(queue: str | None, lift: bool, as_json: bool, **options: Any) -> None:
-    """List limits, or replace or lift those of QUEUE."""
-    given = {name: value for name, value in options.items() if value is not None}
-    if lift and given:
-        raise InvalidInput("--lift removes all of a queue's limits, so it takes no others")
-    if queue is None and (lift or given):
-        raise InvalidInput("name the queue, as in `perdure limits default --concurrency 5`")
-    wanted = Limits(**given) if given else None
-
-    async def work(client: Client) -> dict[str, Limits]:
-        if queue is not None and (lift or wanted):
-            await client.set_queue_limits(queue, wanted)
-        found = await client.list_limits()
-        return {on: held for on, held in found.items() if queue is None or on == f"queue {queue}"}
-
-    found = with_client(work, create=bool(wanted))
-    if as_json:
-        show_json(found)
-    else:
-        show_list(list(found.items()), False, _limit_columns, "No limits.")
-
-
-def _limit_columns(item: tuple[str, Limits]) -> dict[str, object]:
-    scope, held = item
-    return {
-        "ON": scope,
-        "CONCURRENCY": held.concurrency,
-        "PER KEY": held.per_key,
-        "RATE": held.rate and f"{held.rate} per {describe_duration(to_seconds('per', held.per))}",
-    }

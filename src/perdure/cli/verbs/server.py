@@ -1,6 +1,7 @@
 """`perdure server`: the REST API and the dashboard, beside a worker."""
 
 import asyncio
+import gc
 import os
 import shlex
 import sys
@@ -46,6 +47,7 @@ def server(
         raise InvalidInput("a server uses a database, and not another server; give --db")
     from perdure.server import create_app, running
 
+    gc.freeze()  # or each full collection stalls a request to look through the web framework
     if reload:
         _run_and_reload(imports)
         return

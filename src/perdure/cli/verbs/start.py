@@ -59,6 +59,10 @@ async def start_run(client: Client, workflow: object, input_data: object, **opti
     try:
         return await client.start_workflow(workflow, input_data, **options)
     except UnknownWorkflow as error:
+        source, _, name = str(workflow).rpartition(":")
+        if source.endswith(".py"):  # as `run` takes it
+            way = command("start", name, "--import-workflows", source)
+            raise InvalidInput(f"start takes a workflow's name alone: {way}") from None
         raise InvalidInput(f"{error} {IF_UNKNOWN}") from None
     except RunConflict as error:
         raise InvalidInput(f"{error}; use another --run-id") from None

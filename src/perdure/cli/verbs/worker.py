@@ -7,8 +7,7 @@ import click
 import perdure
 from perdure.cli.importing import import_source
 from perdure.cli.logs import configure_logging
-from perdure.cli.options import PATH, duration_option, import_option, location, verb
-from perdure.cli.verbs.prune import age_option
+from perdure.cli.options import PATH, age_option, duration_option, import_option, location, verb
 
 _CAP = click.IntRange(min=1)
 
