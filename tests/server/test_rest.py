@@ -323,3 +323,40 @@ async def test_it_can_be_mounted_in_another_application(sqlite_url, sqlite_clien
         api.headers.update(as_key(await sqlite_client.create_key("app")))
         assert await result(api, await start(api, "twice", "a/b", n=1)) == 2
         assert (await get(api, "/openapi.json"))["servers"] == [{"url": "/perdure"}]
+
+
+async def test_a_spec_is_deployed_as_yaml_or_json_and_checked_first(api):
+    text = (
+        "name: quad\nsteps:\n  - {name: a, task: double, args: [2]}\noutput: ${{ steps.a.result }}"
+    )
+    deployed = (await api.post("/specs", content=text)).json()
+    assert deployed == {"name": "quad", "version": (await api.client.get_spec("quad")).version}
+    assert await result(api, await start(api, "quad")) == 4
+    same = {"name": "quad", "output": "${{ steps.a.result }}"}
+    same["steps"] = [{"name": "a", "task": "double", "args": [2]}]
+    assert (await api.post("/specs", json=same)).json() == deployed
+
+    unknown, shell = text.replace("double", "dubble"), "name: quad\nsteps: [{name: a, run: ls}]"
+    said = refusal(await api.post("/specs", content=unknown), 422)
+    assert said.startswith("the body:3: ") and "Did you mean 'double'" in said
+    lenient = "/specs?allow_unknown=true"
+    assert "cannot run commands" in refusal(await api.post(lenient, content=shell), 422)
+    assert (await api.client.get_spec("quad")).version == deployed["version"]
+    assert (await api.post(lenient, content=unknown)).json()["version"] != deployed["version"]
+
+
+async def test_a_signal_starts_its_run_if_there_is_none(api):
+    for value, dedup_id in (1, "a"), (1, "a"), (2, "b"), (None, None):
+        body = {"run_id": "r", "value": value, "dedup_id": dedup_id}
+        sent = await api.post("/workflows/listener/signals/a%2Fb", json=body)
+        assert (sent.status_code, sent.json()["run_id"]) == (202, "r")
+    assert [item.value async for item in api.client.stream_workflow("r")] == [1, 2]
+    assert "run_id" in refusal(await api.post("/workflows/listener/signals/x"), 422)
+    refusal(await api.post("/workflows/nope/signals/x", json={"run_id": "s"}), 404)
+
+
+async def test_pages_of_events_add_up_to_the_audit_trail(api):
+    await result(api, await start(api, "twice", "r", n=1))
+    pages = [await get(api, "/runs/r/events", limit=2, offset=n) for n in (0, 2, 4, 6)]
+    assert list(map(len, pages)) == [2, 2, 1, 0]
+    assert [event for page in pages for event in page] == await get(api, "/runs/r/events")

@@ -25,6 +25,8 @@ RULES = {
     "GET /pipelines": READ,
     "POST /workflows/{name}/run": ACT,
     "POST /pipelines/{name}/run": ACT,
+    "POST /workflows/{workflow}/signals/{name}": ACT,
+    "POST /specs": ACT,
     "GET /runs": READ,
     "GET /runs/{run_id}": READ,
     "GET /runs/{run_id}/events": READ,

@@ -177,7 +177,7 @@ async def test_mounted_in_an_app_an_admin_makes_a_key_that_a_worker_uses(sqlite_
         Client(sqlite_url) as client,
     ):
         url, admin = f"{host}/ops/perdure", await client.create_key("root", "admin")
-        await page.goto(f"{url}/ui/keys")
+        await page.goto(f"{url}/ui/keys/")
         await page.get_by_label("API key").fill(f" {admin} ")
         await press(page, "Sign in")
         await press(page, "New key")

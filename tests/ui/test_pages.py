@@ -4,8 +4,10 @@ import asyncio
 import html
 import re
 from dataclasses import dataclass
+from datetime import date
 from decimal import Decimal
 from functools import partial
+from typing import Literal
 from urllib.parse import quote
 
 import pytest
@@ -14,6 +16,7 @@ from perdure import (
     BusinessError,
     Client,
     Limits,
+    RetryPolicy,
     SpecBuilder,
     Window,
     activity,
@@ -108,6 +111,7 @@ async def test_paging_finds_each_matching_run_once(db_url, monkeypatch):
             "q=by3%3D0&name=even&status=PENDING": [6, 12],
             f"since={since}&until={until}": range(3, 9),
             "q=07": [7],
+            "q=" + "by3=0," * 5 + "other=1": [],
             "q=nothing&within=1h": [],
         }.items():
             found, links = [], [f"ui/runs?{query}"]
@@ -194,6 +198,85 @@ async def test_saving_a_schedule_changes_only_what_was_edited(api, when):
     assert "already" in refusal(await api.post("/ui/schedule-form", data=twin), 409)
 
 
+async def test_saving_a_schedule_keeps_input_that_its_form_cannot_show(api):
+    @workflow
+    async def loose(ctx, region: str = "eu", **more): ...
+
+    @workflow
+    async def bare(ctx): ...
+
+    data = {"region": "us", "since": date(2027, 1, 31), "ids": {1}}
+    for job in loose, bare:
+        await api.client.schedule_workflow(job, "0 0 1 1 *", data, schedule_id="s")
+        form = as_submitted(await read(api, "/ui/schedule-form?edit=s"))
+        (await api.post("/ui/schedule-form", data=form)).raise_for_status()
+        assert (await api.client.get_schedule("s")).input_data == data
+
+
+@pytest.mark.parametrize(
+    ("form", "typed", "value"),
+    [(int, "7", 7), (Literal["a", "b"], "b", "b"), (list[int], "[1]", [1])],
+)
+async def test_an_approval_that_asks_for_a_bare_value_can_be_given(sqlite_url, form, typed, value):
+    @workflow
+    async def gate(ctx):
+        return (await ctx.wait_for_approval("ok", form=form)).data
+
+    async with serving(sqlite_url) as api:
+        await api.client.start_workflow(gate, run_id="r")
+        (approval,) = await eventually(api.client.list_approvals)
+        assert 'name="input.data"' in await read(api, "/ui/approvals")
+        answer = {"decision": "approve", "input.data": typed}
+        decided = await api.post(f"/ui/runs/r/decide?step={approval.step_id}", data=answer)
+        assert decided.status_code == 200, decided.text
+        assert await api.client.get_workflow_result("r", 30) == value
+
+
+async def test_a_cookie_is_no_key_and_serves_every_server_until_it_ends(
+    api, keys, sqlite_url, monkeypatch
+):
+    async def sign_in(key):
+        (value,) = (await api.post("/sign-in", data={"key": key})).cookies.values()
+        return value
+
+    async with local_server(sqlite_url) as url, http(url) as other:
+
+        async def status(value):
+            cookie = {"Cookie": f"perdure_session_{other.base_url.port}={value}"}
+            return (await other.get("/ui", headers=cookie)).status_code
+
+        viewer = await sign_in(keys["viewer"])
+        assert await status(viewer) == 200
+        assert keys["viewer"] not in viewer and keys["viewer"].encode().hex() not in viewer
+        refusal(await other.get("/runs", headers=as_key(viewer)), 401)
+        new = await sign_in(await api.client.create_key("new", "admin"))
+        assert await status(new) == 200
+
+        tag, end, sealed = viewer.split(".")
+        altered = f"{tag}.{int(end) + 1}.{sealed}", f"{new.split('.')[0]}.{end}.{sealed}"
+        for value in *altered, f"{tag}.{end}.", f"{tag}.x.y", tag, keys["viewer"]:
+            assert await status(value) == 401, value
+        await other.delete("/keys/new", headers=as_key(keys["admin"]))
+        assert await status(new) == 401
+        monkeypatch.setattr("perdure.server.sessions.SESSION_SECONDS", -1)
+        assert await status(await sign_in(keys["viewer"])) == 401
+
+
+async def test_a_sign_in_works_behind_a_proxy_that_rewrites_the_host(api, keys):
+    def via(port):
+        return {"Host": f"inner:{port}", "X-Forwarded-Host": "ops", "Origin": "http://ops"}
+
+    signed = await api.post("/sign-in", data={"key": keys["admin"]}, headers=via(8001))
+    cookie = {"Cookie": signed.headers["Set-Cookie"].partition(";")[0]}
+    assert (await api.get("/keys", headers=via(8002) | cookie)).status_code == 200
+    refusal(await api.get("/keys", headers=via(8002) | cookie | {"Origin": "http://else"}), 401)
+
+
+async def test_a_slash_too_many_leads_to_the_page_under_any_prefix(api):
+    for typed, to in ("/ui/", "../ui"), ("/ui/runs/a%2Fb/?tab=events", "../a%2Fb?tab=events"):
+        assert (await api.get(typed)).headers["Location"] == to
+
+
 async def test_a_sign_in_serves_only_its_role_and_this_site(api, keys):
     asked = await api.get("/ui/runs/a%2Fb?tab=events", headers=HTML)
     assert asked.headers["Location"] == "../../sign-in?next=ui%2Fruns%2Fa%252Fb%3Ftab%3Devents"
@@ -217,7 +300,7 @@ async def test_a_sign_in_serves_only_its_role_and_this_site(api, keys):
 
 
 async def test_a_cookie_from_another_database_does_not_lock_a_local_user_out(api):
-    stale = {"Cookie": f"perdure_key_{api.base_url.port}=pdk_old"}
+    stale = {"Cookie": f"perdure_session_{api.base_url.port}=pdk_old"}
     response = await api.get("/sign-in?next=ui/runs", headers=stale)
     assert (
         response.headers["Location"] == "ui/runs" and "Max-Age=0" in response.headers["Set-Cookie"]
@@ -230,6 +313,7 @@ async def test_a_bad_address_gets_a_page_that_says_why(api):
         ("/ui/runs?status=odd", 422, "is not a status"),
         ("/ui/runs?since=yesterday", 422, "is not a time"),
         ("/ui/runs?name=%00", 422, "printable"),
+        ("/ui/runs?q=" + ",".join(f"k{n}=1" for n in range(21)), 422, "up to 20 values"),
         ("/ui?within=1y", 422, "24h"),
         ("/ui/start?workflow=nope", 404, "No workflow is named"),
         ("/ui/schedules/nope", 404, "nope"),
@@ -251,6 +335,42 @@ async def test_a_long_run_is_paged_and_can_be_searched(sqlite_url):
         for query, parts in ("", range(100)), ("page=9", range(200, 250)), ("step=-249", [249]):
             page = await read(api, f"/ui/runs/r?{query}")
             assert re.findall(r"<b>part-(\d+)", page) == list(map(str, parts))
+
+
+async def test_the_timeline_has_timers_signals_attempts_and_the_open_wait(sqlite_url):
+    @activity(retry_policy=RetryPolicy(1, 0))
+    async def flaky():
+        if current_activity().attempt == 1:
+            raise OSError("busy")
+        return "fine"
+
+    @workflow
+    async def job(ctx):
+        await asyncio.sleep(0.001)
+        await flaky()
+        await ctx.wait_for_signal("go", timeout=3600)
+        await ctx.wait_for_signal("never")
+
+    async def lanes():
+        page = await read(api, "/ui/runs/r")
+        return re.findall(r'class="dot (\w+)" title="\w+"><b>([^<]*)', page)
+
+    async def ends_with(*expected):
+        return (await lanes())[2:] == list(expected)
+
+    async with serving(sqlite_url) as api:
+        await api.client.start_workflow(job, run_id="r")
+        await eventually(partial(ends_with, ("waiting", "timeout")))
+        await api.client.signal_workflow("r", "go")
+        rest = (
+            ("cancelled", "timeout"),
+            ("success", "go"),
+            ("waiting", "the signal &#39;never&#39;"),
+        )
+        await eventually(partial(ends_with, *rest))
+        assert (await lanes())[:2] == [("success", "sleep"), ("success", "flaky")]
+        said = words(await read(api, "/ui/runs/r"))
+        assert "Attempt 1 failed OSError: busy" in said and 'Result "fine"' in said
 
 
 async def test_a_selection_is_acted_on_where_that_is_possible(sqlite_url):

@@ -13,6 +13,7 @@ from starlette.requests import HTTPConnection
 
 from perdure.model.errors import AccessDenied
 from perdure.model.keys import KeyRecord, Role, hash_of
+from perdure.server.sessions import Session
 from perdure.store.interface import Store
 
 _FRESH_SECONDS = 1.0
@@ -54,6 +55,12 @@ def is_loopback(host: str | None) -> bool:
     return False
 
 
+def _visited_host(request: HTTPConnection) -> str:
+    """As in the address bar, also if a proxy has put its own choice in `Host`."""
+    hosts = request.headers.get("x-forwarded-host") or request.headers.get("host", "")
+    return hosts.partition(",")[0]
+
+
 def is_same_origin(request: HTTPConnection) -> bool:
     """False for whatever a page of another site has made the browser send."""
     origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site")
@@ -63,7 +70,7 @@ def is_same_origin(request: HTTPConnection) -> bool:
             and request.headers.get("sec-fetch-mode") == "navigate"
         )
         return site in ("same-origin", "none") or navigates
-    return origin is None or origin.partition("://")[2] == request.headers.get("host")
+    return origin is None or origin.partition("://")[2] == _visited_host(request)
 
 
 class Doorkeeper:
@@ -95,6 +102,8 @@ class Doorkeeper:
     async def identify(
         self, store: Store, request: HTTPConnection, secret: str | None
     ) -> KeyRecord:
+        if isinstance(secret, Session):
+            return await self._signed_in(store, secret)
         now, digest = time.monotonic(), hash_of(secret or "")
         # A key that was made a moment ago works at once, and so does the first admin key's lock.
         if digest not in self._keys and (secret or not self._has_admin):
@@ -107,6 +116,14 @@ class Doorkeeper:
             raise unknown("the API key is not one of this server's")
         if key.revoked_at is not None:
             raise unknown(f"the API key {key.name!r} has been revoked")
+        return key
+
+    async def _signed_in(self, store: Store, session: Session) -> KeyRecord:
+        if session.tag not in self._by_tag:  # its key may have been made a moment ago
+            await self._refresh(store, time.monotonic())
+        key = await self.by_tag(store, session.tag)
+        if key is None or not session.proves(key, store.now()):
+            raise unknown("your sign-in has ended; sign in again")
         return key
 
     def _local_user(self, request: HTTPConnection) -> KeyRecord:
@@ -129,21 +146,17 @@ def _credentials(request: HTTPConnection, wanted: str) -> str:
     return secret.strip() if scheme.lower() == wanted else ""
 
 
-def bearer(request: HTTPConnection) -> str | None:
-    return _credentials(request, "bearer") or None
-
-
 def cookie_name(request: HTTPConnection) -> str:
     """Cookies ignore ports, and two servers on one host must not sign each other out."""
-    port = request.headers.get("host", "").rpartition(":")[2]
-    return f"perdure_key_{port}" if re.fullmatch("[0-9]+", port) else "perdure_key"
+    port = _visited_host(request).rpartition(":")[2]
+    return f"perdure_session_{port}" if re.fullmatch("[0-9]+", port) else "perdure_session"
 
 
 def credential(request: HTTPConnection) -> str | None:
-    """The key in the header, or that of the dashboard's sign-in, which other sites cannot use."""
-    if (secret := bearer(request)) or not is_same_origin(request):
-        return secret
-    return request.cookies.get(cookie_name(request))
+    """The key in the header, or the dashboard's sign-in, which other sites cannot use."""
+    if (secret := _credentials(request, "bearer")) or not is_same_origin(request):
+        return secret or None
+    return Session(request.cookies.get(cookie_name(request), "")) or None
 
 
 def bearer_or_password(request: HTTPConnection) -> str | None:

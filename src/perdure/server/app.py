@@ -12,7 +12,7 @@ from fastapi.openapi.utils import get_openapi
 from perdure.client.client import Client
 from perdure.model.extras import needs_extra
 from perdure.observing.metrics import Metrics
-from perdure.server import docs, metrics, remote, rest, rest_admin, tasks, ui
+from perdure.server import docs, metrics, remote, rest, rest_admin, rest_registry, tasks, ui
 from perdure.server.access import Doorkeeper
 from perdure.server.routing import KeepSlashes, components, handle_errors
 from perdure.store.url import default_database
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from perdure.worker.worker import Worker
 
 ROUTES = [
+    rest_registry.routes,
     rest.routes,
     rest_admin.routes,
     tasks.routes,
@@ -59,7 +60,7 @@ def create_app(
                 await stack.enter_async_context(worker)
             yield
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
     app.state.client, app.state.doorkeeper = client, Doorkeeper(trust_local)
     app.state.newsroom = app.state.bridge = None
     app.state.stopping = asyncio.Event()

@@ -1,4 +1,4 @@
-"""The REST API for runs and what they can be started from. Each route is one call of the client."""
+"""The REST API for runs. Each route is one call of the client."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
@@ -25,12 +25,12 @@ from perdure.model.inputs import search_terms
 from perdure.model.keys import Role
 from perdure.model.limits import MAX_PAGE
 from perdure.model.masking import Metadata
-from perdure.model.records import DefinitionInfo
 from perdure.model.redacting import redact_value
 from perdure.model.status import Status
 from perdure.model.views import Approval, Event, RunInfo, RunStatus, StreamItem
 from perdure.server.access import LOCAL_USER, Need, credential
 from perdure.server.paging import Before, Limit, LimitOrAll, page
+from perdure.server.rest_registry import list_pipelines
 from perdure.server.routing import Call, Routes, admit, refusal_for
 
 routes = Routes("runs")
@@ -47,6 +47,15 @@ class StartRequest(Struct, forbid_unknown_fields=True):
     key: str | None = None
     delay: float = 0
     version: str | None = None
+
+
+class SignalOrStartRequest(Struct, forbid_unknown_fields=True):
+    run_id: str
+    value: Any = None
+    dedup_id: str | None = None
+    input_data: dict[str, Any] | None = None
+    metadata: dict[str, Any] | None = None
+    queue: str | None = None
 
 
 class Accepted(Struct):
@@ -84,14 +93,6 @@ class Logs(Struct):
     content: str
 
 
-async def _definitions(call: Call, kind: str) -> list[DefinitionInfo]:
-    return [info for info in await call.client.list_definitions() if info.kind == kind]
-
-
-async def _latest(call: Call, kind: str) -> list[DefinitionInfo]:
-    return list({info.name: info for info in await _definitions(call, kind)}.values())
-
-
 async def _withheld(call: Call, run_id: str) -> Metadata:
     """A viewer is not given a run's secrets even where the run returns or emits them."""
     return await call.client._masking(run_id) if call.key.role is Role.VIEWER else Metadata()
@@ -103,29 +104,6 @@ def _without(secrets: Metadata, value: Any) -> Any:
 
 async def accepted(call: Call, run_id: str) -> Accepted:
     return Accepted(run_id, (await call.client._record(run_id)).status)
-
-
-@routes.add("GET /workflows", Need.READ)
-async def list_workflows(
-    call: Call, limit: LimitOrAll = None, before: Before = None
-) -> list[DefinitionInfo]:
-    """Every registered version of every workflow, with the schema of its input."""
-    return page(await _definitions(call, "workflow"), attrgetter("name"), limit, before)
-
-
-@routes.add("GET /activities", Need.READ)
-async def list_activities(
-    call: Call, limit: LimitOrAll = None, before: Before = None
-) -> list[DefinitionInfo]:
-    return page(await _latest(call, "activity"), attrgetter("name"), limit, before)
-
-
-@routes.add("GET /pipelines", Need.READ)
-async def list_pipelines(
-    call: Call, limit: LimitOrAll = None, before: Before = None
-) -> list[DefinitionInfo]:
-    pipelines = [info for info in await _latest(call, "workflow") if info.source == "pipeline"]
-    return page(pipelines, attrgetter("name"), limit, before)
 
 
 @routes.add("POST /workflows/{name}/run", Need.ACT, 202)
@@ -187,9 +165,14 @@ async def explain_run(call: Call, run_id: str) -> Explanation:
 
 
 @routes.add("GET /runs/{run_id}/events", Need.READ)
-async def get_events(call: Call, run_id: str) -> list[Event]:
+async def get_events(
+    call: Call,
+    run_id: str,
+    limit: LimitOrAll = None,
+    offset: Annotated[int, Query(ge=0, description="How many events to leave out")] = 0,
+) -> list[Event]:
     """The audit trail, oldest first."""
-    return await call.client.get_workflow_events(run_id)
+    return (await call.client.get_workflow_events(run_id))[offset:][:limit]
 
 
 @routes.add("GET /runs/{run_id}/result", Need.ACT)
@@ -233,6 +216,15 @@ async def signal_run(
     """The body is the signal's value."""
     await call.client.signal_workflow(run_id, name, body, dedup_id=dedup_id)
     return await accepted(call, run_id)
+
+
+@routes.add("POST /workflows/{workflow}/signals/{name}", Need.ACT, 202)
+async def signal_or_start(
+    call: Call, workflow: str, name: str, body: SignalOrStartRequest
+) -> Accepted:
+    """Signals the run, and starts it in the same transaction if none has the `run_id`."""
+    await call.client.signal_or_start_workflow(workflow, name=name, **asdict(body))
+    return await accepted(call, body.run_id)
 
 
 @routes.add("POST /runs/{run_id}/queries/{name}", Need.ACT)

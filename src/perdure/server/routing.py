@@ -6,11 +6,12 @@ import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
 from starlette.convertors import Convertor, register_url_convertor
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -127,7 +128,10 @@ class Routes:
     def add(
         self, route: str, need: Need, status: int = 200, *, or_empty: bool = False, **extra: Any
     ) -> Callable[[F], F]:
-        """The function takes a `Call`, then path and query parameters, and maybe a typed `body`."""
+        """The function takes a `Call`, then path and query parameters, and maybe a `body`.
+
+        That is JSON of its type or, as `bytes`, a file.
+        """
         method, path = route.split()
 
         def register(function: F) -> F:
@@ -138,7 +142,8 @@ class Routes:
             async def endpoint(request: Request, **values: Any) -> Response:
                 call = await admit(request, need, self._find_key(request))
                 if body is not None:
-                    values["body"] = await call.json(body.annotation)
+                    shape = body.annotation
+                    values["body"] = await (call.read() if shape is bytes else call.json(shape))
                 result = await function(call, **values)
                 if isinstance(result, Response):
                     return result
@@ -178,6 +183,8 @@ class Routes:
         return register
 
     def _content(self, shape: Any) -> dict[str, Any]:
+        if shape is bytes:
+            return {"content": {"text/plain": {"schema": {"type": "string"}}}}
         self.types.append(shape)
         (schema,), _ = msgspec.json.schema_components([shape], ref_template=_SCHEMAS)
         return {"content": {"application/json": {"schema": schema}}}
@@ -245,8 +252,12 @@ async def _refuse(request: Request, error: Exception) -> Response:
         except errors.PerdureError as denial:
             error = denial
     status, refusal = refusal_for(error)
-    if isinstance(error, HTTPException) and "endpoint" not in request.scope:
-        refusal.detail = f"this server has no route {request.scope['path']!r:.200}"
+    if isinstance(error, HTTPException) and "need" not in endpoint:
+        if (path := request.scope["path"]).endswith("/"):
+            # Relative, since a proxy may have stripped a prefix or ended TLS.
+            last, query = quote(path.split("/")[-2], safe="%"), request.url.query
+            return RedirectResponse(f"../{last}?{query}".removesuffix("?"))
+        refusal.detail = f"this server has no route {path!r:.200}"
     response = json_response(refusal, status)
     response.headers.update(getattr(error, "headers", None) or {})
     if status == 401:

@@ -12,7 +12,6 @@ from perdure.model.limits import MAX_CALLS
 OPEN, CLOSE = "${{", "}}"
 _LONGEST = 10_000
 _ARITHMETIC = {
-    "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
@@ -24,11 +23,6 @@ def as_text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-
-
-def _add(left: Any, right: Any) -> Any:
-    """Also joins two texts or two lists."""
-    return left + right
 
 
 def _range(count: Any) -> list[int]:
@@ -47,7 +41,8 @@ def _options() -> Any:
 
     number, addable = ["number"], ["number", "string", "array"]
     own = {f"_func_{name}": method(f, number, number) for name, f in _ARITHMETIC.items()}
-    own |= {"_func_add": method(_add, addable, addable), "_func_range": method(_range, number)}
+    own["_func_add"] = method(operator.add, addable, addable)
+    own["_func_range"] = method(_range, number)
     return Options(custom_functions=type("Functions", (functions.Functions,), own)())
 
 

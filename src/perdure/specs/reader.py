@@ -51,21 +51,24 @@ _TYPE_NAMES = {
     "list": "array",
     "dict": "object",
 }
+MoreChecks = Callable[[Spec], Iterable[Problem]]
 
 
-def read_pipeline(
-    path: str | os.PathLike[str], more: Callable[[Spec], Iterable[Problem]] = lambda _: ()
-) -> Spec:
+def read_pipeline(path: str | os.PathLike[str], more: MoreChecks = lambda _: ()) -> Spec:
     """Raises `InvalidSpec` with every problem, each with its file and line."""
     try:
         with open(path, "rb") as file:
             content = file.read(document.MAX_BYTES + 1)
     except OSError as error:
         raise InvalidSpec([f"{os.fspath(path)}: it cannot be read: {error.strerror}"]) from None
+    return parse_pipeline(content, os.fspath(path), more)
+
+
+def parse_pipeline(content: bytes, source: str, more: MoreChecks) -> Spec:
     try:
         reader = _Reader(Document(content))
     except Unreadable as error:
-        raise InvalidSpec([f"{os.fspath(path)}:{error.line}: {error.message}"]) from None
+        raise InvalidSpec([f"{source}:{error.line}: {error.message}"]) from None
     spec = reader.spec()
     found = reader.problems
     if spec is not None:
@@ -76,7 +79,7 @@ def read_pipeline(
         ]
     if spec is None or found:
         ordered = sorted(dict.fromkeys(found), key=lambda problem: problem[0])
-        raise InvalidSpec([f"{os.fspath(path)}:{line}: {message}" for line, message in ordered])
+        raise InvalidSpec([f"{source}:{line}: {message}" for line, message in ordered])
     return spec
 
 

@@ -1,7 +1,9 @@
 """A form made from a JSON Schema, and the value made from what was typed into it."""
 
 from collections.abc import Collection, Iterator
+from copy import deepcopy
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 from perdure.model import codec
@@ -77,18 +79,18 @@ class Field:
             raise
 
 
-def fields_of(schema: dict[str, Any] | None, masked: Collection[str] = ()) -> list[Field]:
-    """Required records are spread out into their own fields."""
-    definitions = (schema or {}).get("$defs", {})
+def _resolved(schema: dict[str, Any], part: Any) -> dict[str, Any]:
+    part = part if isinstance(part, dict) else {}
+    return {**schema.get("$defs", {}).get(str(part.get("$ref")).rpartition("/")[2], {}), **part}
 
-    def resolved(part: Any) -> dict[str, Any]:
-        part = part if isinstance(part, dict) else {}
-        return {**definitions.get(str(part.get("$ref")).rpartition("/")[2], {}), **part}
+
+def fields_of(schema: dict[str, Any], masked: Collection[str] = ()) -> list[Field]:
+    """Required records are spread out into their own fields."""
 
     def walk(record: dict[str, Any], path: tuple[str, ...]) -> Iterator[Field]:
         for name, given in record.get("properties", {}).items():
-            part, own = resolved(given), (*path, name)
-            options = [resolved(option) for option in part.get("anyOf", [{}])]
+            part, own = _resolved(schema, given), (*path, name)
+            options = [_resolved(schema, option) for option in part.get("anyOf", [{}])]
             real = [option for option in options if option.get("type") != "null"]
             part = real[0] | part if len(real) == 1 else part
             kind, nullable = part.get("type"), len(real) < len(options)
@@ -102,23 +104,53 @@ def fields_of(schema: dict[str, Any] | None, masked: Collection[str] = ()) -> li
                 kind = kind if isinstance(kind, str) else "any"
                 yield Field(own, kind, required, nullable, hidden, part)
 
-    return list(walk(resolved(schema), ()))
+    return list(walk(_resolved(schema, schema), ()))
 
 
 def read_input(fields: list[Field], form: Form, shown: Any = None) -> dict[str, Any]:
-    """An empty field is left out, so that its default holds, unless it was `shown` empty."""
+    """An empty field is left out, so that its default holds, unless it was `shown` empty.
+
+    Values of `shown` that have no field stay.
+    """
     if form.get("input_as") == "json":
         text = form.get("input", "").strip() or "{}"
         return dict(as_object("the input", codec.parse_json(text, "the input")))
-    data: dict[str, Any] = {}
+    data: dict[str, Any] = deepcopy(shown or {})
     for field in fields:
-        record, before, name = data, shown or {}, field.path[-1]
+        record, name = data, field.path[-1]
         for key in field.path[:-1]:
-            record, before = record.setdefault(key, {}), before.get(key) or {}
+            if not isinstance(record.get(key), dict):
+                record[key] = {}
+            record = record[key]
         if text := form.get(field.name, ""):
             record[name] = field.parse(text)
-        elif name in before and before[name] in (None, ""):
-            record[name] = before[name]
+        elif name in record and record[name] in (None, ""):
+            continue
         elif field.required and (field.nullable or field.type == "string"):
             record[name] = None if field.nullable else ""
+        else:
+            record.pop(name, None)
     return data
+
+
+def _as_record(form: dict[str, Any]) -> dict[str, Any]:
+    """An approval may ask for one bare value, such as a number."""
+    record = {"properties": {"data": form}, "required": ["data"], "$defs": form.get("$defs", {})}
+    return form if "properties" in _resolved(form, form) else record
+
+
+def approval_fields(form: dict[str, Any] | None) -> list[Field]:
+    return [] if form is None else fields_of(_as_record(form))
+
+
+def read_approval(form: dict[str, Any], typed: Form) -> Any:
+    data = read_input(approval_fields(form), typed)
+    return data if _as_record(form) is form else data.get("data")
+
+
+def parse_time(text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text.strip())
+    except ValueError:
+        raise InvalidInput(f"{text!r:.60} is not a time, such as 2027-01-31T09:00Z") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -7,7 +7,7 @@ from fastapi import Query, Response
 from perdure.model.errors import InvalidInput
 from perdure.server.access import Need
 from perdure.server.routing import Call
-from perdure.server.ui.forms import fields_of, read_input
+from perdure.server.ui.forms import approval_fields, read_approval
 from perdure.server.ui.pages import MOST_APPROVALS, Done, Pages, read_form, render, survey
 
 routes = Pages()
@@ -17,7 +17,7 @@ routes = Pages()
 async def approvals_page(call: Call, assignee: str = "") -> Response:
     assignee = assignee.strip()
     found = await call.client.list_approvals(assignee=assignee or None, limit=MOST_APPROVALS)
-    approvals = [(each, fields_of(each.form)) for each in found]
+    approvals = [(each, approval_fields(each.form)) for each in found]
     return await render(call, "approvals", approvals=approvals, assignee=assignee)
 
 
@@ -33,7 +33,7 @@ async def decide_from_page(call: Call, run_id: str, step: Annotated[int, Query(g
         step_id=step,
         by=call.key.name,
         comment=form.get("comment", "").strip() or None,
-        data=read_input(fields_of(gate.form), form) if approved and gate.form else None,
+        data=read_approval(gate.form, form) if approved and gate.form is not None else None,
     )
     return Done("Approved" if approved else "Rejected")
 

@@ -109,6 +109,14 @@ async def render(call: Call, template: str, /, **values: Any) -> Response:
     )
 
 
+def paged(items: list[Any], size: int, page: int, *, from_end: bool = False) -> dict[str, Any]:
+    """What a template needs to show one page of `items`. Page 0 is the first, or the last."""
+    pages = max(-(-len(items) // size), 1)
+    page = min(max(page or (pages if from_end else 1), 1), pages)
+    rows = items[(page - 1) * size : page * size]
+    return {"rows": rows, "page": page, "pages": pages, "total": len(items)}
+
+
 async def read_form(call: Call, most: int = MAX_BODY_BYTES) -> Form:
     try:
         text = (await call.read(most)).decode()

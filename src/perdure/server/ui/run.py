@@ -12,9 +12,9 @@ from perdure.model.status import STOPPED, Status
 from perdure.server.access import Need
 from perdure.server.routing import Call
 from perdure.server.ui import graph, timeline
-from perdure.server.ui.forms import fields_of
+from perdure.server.ui.forms import approval_fields
 from perdure.server.ui.output import read_output
-from perdure.server.ui.pages import Done, Form, Pages, go_to, read_form, render
+from perdure.server.ui.pages import Done, Form, Pages, go_to, paged, read_form, render
 
 routes = Pages()
 _ROWS = 100
@@ -25,11 +25,11 @@ _SHOWN = {
 }
 
 
-def _paged(items: list[Any], page: int, from_end: bool) -> dict[str, Any]:
-    pages = max(-(-len(items) // _ROWS), 1)
-    page = min(page or (pages if from_end else 1), pages)
-    shown = items[(page - 1) * _ROWS : page * _ROWS]
-    return {"rows": shown, "page": page, "pages": pages, "total": len(items)}
+async def _secrets(call: Call, run_id: str) -> Metadata:
+    """None for a damaged journal, of which the page shows nothing."""
+    first = await call.link.store.first_entry(run_id)
+    history = describing.read_history(first[1]) if first else None
+    return load_metadata(history.created) if history else Metadata()
 
 
 @routes.add("GET /ui/runs/{run_id}", Need.READ)
@@ -43,22 +43,22 @@ async def run_page(
 ) -> Response:
     client, store = call.client, call.link.store
     run = await client.get_workflow_status(run_id)
-    history = describing.read_history((await client._journal(run_id))[1])
-    secrets = load_metadata(history.created) if history else Metadata()
     is_live, now = run.status not in STOPPED, store.now()
     values: dict[str, Any]
     if tab == "events":
-        values = _paged(await client.get_workflow_events(run_id), page, is_live)
+        values = paged(await client.get_workflow_events(run_id), _ROWS, page, from_end=is_live)
     elif tab == "output":
         names = {each.step_id: each.name for each in run.steps if each.step_id}
         blocks, earlier = await read_output(store, run_id, names, page)
         values = {"blocks": blocks, "earlier": earlier, "page": page}
     else:
+        history = describing.read_history((await client._journal(run_id))[1])
         rows = timeline.rows_of(history, run) if history else []
         rows = [
             row for row in rows if step in row.name and (not show or row.status in _SHOWN[show])
         ]
-        values = _paged(rows, page, is_live)
+        values = paged(rows, _ROWS, page, from_end=is_live)
+        values["rows"] = timeline.drawn(values["rows"], history, run) if history else []
         values["first"] = min((row.start for row in values["rows"]), default=now)
         values["last"] = max((row.end or now for row in values["rows"]), default=now)
         spec = await store.get_spec(run.workflow_name, run.version) if run.version else None
@@ -73,11 +73,11 @@ async def run_page(
         run=run,
         why=why.replace(f"Run {run_id}", "It", 1),
         now=now,
-        secrets=secrets,
+        secrets=await _secrets(call, run_id),
         tab=tab,
         step=step,
         show=show,
-        approvals=[(each, fields_of(each.form)) for each in approvals],
+        approvals=[(each, approval_fields(each.form)) for each in approvals],
         children=await client.list_workflows(parent_run_id=run_id, limit=_MOST_CHILDREN)
         if has_children
         else [],

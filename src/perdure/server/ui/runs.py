@@ -1,6 +1,5 @@
 """The list of runs, and acting on a selection."""
 
-from datetime import UTC, datetime
 from typing import Annotated
 
 from fastapi import Query, Response
@@ -13,20 +12,14 @@ from perdure.model.times import SECOND, parse_duration, to_micros
 from perdure.server.access import Need
 from perdure.server.routing import Call
 from perdure.server.ui.formats import counted
+from perdure.server.ui.forms import parse_time
 from perdure.server.ui.pages import Done, Pages, read_form, render, survey
 from perdure.store.sql.survey import Place
 
 routes = Pages()
 _PAGE = 50
+_MOST_TERMS = 20
 _END_OF_TIME = 2**62
-
-
-def parse_time(text: str) -> datetime:
-    try:
-        moment = datetime.fromisoformat(text.strip())
-    except ValueError:
-        raise InvalidInput(f"{text!r:.60} is not a time, such as 2027-01-31T09:00Z") from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 @routes.add("GET /ui/runs", Need.READ)
@@ -47,13 +40,15 @@ async def runs_page(
     terms = [term.partition("=") for term in q.split(",")] if "=" in q else []
     if not all(equals for _, equals, _ in terms):  # the comma is part of a value
         terms = [q.partition("=")]
+    if len(terms) > _MOST_TERMS:
+        raise InvalidInput(f"a search takes up to {_MOST_TERMS} values, not {len(terms)}")
     wanted = RunFilter(
         status=Status(status) if status else None,
         name=check_name("a workflow's name", name) if name else None,
         schedule=check_name("a schedule's id", schedule) if schedule else None,
         search={
             check_name("a searchable name", key.strip()): search_text(value.strip())
-            for key, _, value in terms[:5]
+            for key, _, value in terms
         },
         limit=_PAGE,
     )

@@ -18,10 +18,9 @@ from perdure.model.timing import Timing, Window, make_timing
 from perdure.server.access import Need
 from perdure.server.routing import Call
 from perdure.server.ui.formats import counted, iso
-from perdure.server.ui.forms import fields_of, read_input
-from perdure.server.ui.pages import Done, Form, Pages, go_to, read_form, render
+from perdure.server.ui.forms import fields_of, parse_time, read_input
+from perdure.server.ui.pages import Done, Form, Pages, go_to, paged, read_form, render
 from perdure.server.ui.registry import choose_workflow, versions_of
-from perdure.server.ui.runs import parse_time
 
 routes = Pages()
 _PAGE = 20
@@ -39,13 +38,12 @@ def _next_times(timing: Timing, after: int) -> list[int]:
 @routes.add("GET /ui/schedules", Need.READ)
 async def schedules_page(call: Call, page: int = 1) -> Response:
     every = sorted(await call.client.list_schedules(), key=lambda each: each.schedule_id)
-    pages = max(-(-len(every) // _PAGE), 1)
-    page = min(max(page, 1), pages)
+    values = paged(every, _PAGE, page)
     shown = [
         (each, await call.client.get_schedule_history(each.schedule_id, 12))
-        for each in every[(page - 1) * _PAGE : page * _PAGE]
+        for each in values["rows"]
     ]
-    return await render(call, "schedules", schedules=shown, page=page, pages=pages)
+    return await render(call, "schedules", schedules=shown, **values)
 
 
 @routes.add("GET /ui/schedules/{schedule_id}", Need.READ)
@@ -168,7 +166,7 @@ async def save_schedule(call: Call) -> Done:
         "cooldown": parse_duration(cooldown) if cooldown else None,
     }
     if old:
-        stored = codec.stored_to_json(old.input.encode(), reveal=True)
+        stored = codec.load(old.input.encode(), strict=False)
         data = _unmasked(data, shown, stored)
         options |= {"queue": old.lane.queue, "priority": old.lane.priority, "key": old.key}
         options["metadata"] = codec.load(old.metadata.encode(), strict=False)

@@ -15,22 +15,22 @@ from starlette.exceptions import HTTPException
 from perdure.model.errors import AccessDenied, InvalidInput
 from perdure.server.access import Need, cookie_name, credential
 from perdure.server.routing import Call, admit, json_response
+from perdure.server.sessions import SESSION_SECONDS, Session
 from perdure.server.ui.pages import ASSETS, Done, Pages, html, read_form
 
 routes = Pages()
-_COOKIE_SECONDS = 30 * 86_400
 
 
 def _own_page(wanted: str) -> str:
     return wanted if re.fullmatch(r"docs|ui([/?][!-~]*)?", wanted) else "ui"
 
 
-def _with_cookie(call: Call, response: Response, secret: str) -> Response:
+def _with_cookie(call: Call, response: Response, session: str) -> Response:
     request = call.request
     response.set_cookie(
         cookie_name(request),
-        secret,
-        max_age=_COOKIE_SECONDS if secret else 0,
+        session,
+        max_age=SESSION_SECONDS if session else 0,
         path=None,
         secure=request.headers.get("origin", request.url.scheme).startswith("https"),
         httponly=True,
@@ -68,8 +68,9 @@ async def sign_in(call: Call) -> Response:
     form = await read_form(call, most=1 << 20)
     if not (secret := form.get("key", "").strip()):
         raise InvalidInput("give an API key")
-    await admit(call.request, Need.READ, secret)
-    return _with_cookie(call, json_response(Done(go=_own_page(form.get("next", "")))), secret)
+    key = (await admit(call.request, Need.READ, secret)).key
+    session = Session.begin(key, secret, call.link.store.now())
+    return _with_cookie(call, json_response(Done(go=_own_page(form.get("next", "")))), session)
 
 
 @routes.add("POST /sign-out", Need.NOTHING)

@@ -1,7 +1,8 @@
 """A run's steps, attempts, timers and messages along one axis of time."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
+from datetime import datetime
+from operator import attrgetter
 
 from msgspec import Raw
 
@@ -20,10 +21,11 @@ from perdure.model.journal import (
 )
 from perdure.model.masking import Metadata
 from perdure.model.status import Status
-from perdure.model.times import to_micros
+from perdure.model.times import to_datetime, to_micros
 from perdure.model.views import RunStatus, StepInfo
 from perdure.server.ui.formats import cut, pretty
 
+_TIMERS = frozenset({Kind.SLEEP, Kind.TIMEOUT})
 _LARGEST_PARSED = 200_000
 _LONGEST_SHOWN = 3000
 _OF_A_STEP = frozenset({Completed, Failed, Retrying, Abandoned})
@@ -40,6 +42,10 @@ class Row:
     due: int | None = None
     step: StepInfo | None = None
     entries: list[Entry] = field(default_factory=list)
+
+    @property
+    def started_at(self) -> datetime:
+        return to_datetime(self.start)
 
     def spans(self, now: int) -> list[tuple[Status, int, int]]:
         """Each attempt, and each pause between two."""
@@ -76,42 +82,52 @@ def _shown(value: Raw, secrets: Metadata) -> str:
     return secrets.scrub(pretty(secrets.without_hidden(codec.stored_to_json(value))))
 
 
-def rows_of(history: History, run: RunStatus) -> list[Row]:
+def rows_of(history: History, run: RunStatus) -> list[Row | StepInfo]:
+    """Oldest first. Steps may be very many, so only those of one page are `drawn`."""
     ended_at = to_micros(run.finished_at) if run.finished_at else None
     rows: list[Row] = []
-    outcomes: dict[int, list[Entry]] = defaultdict(list)
-    timers: list[Called] = []
+    timers: dict[int, Row] = {}
     for position, entry in enumerate(history.entries):
-        if type(entry) in _OF_A_STEP:
-            outcomes[entry.step].append(entry)  # type: ignore[attr-defined]
-        elif type(entry) is Called:
-            if entry.kind in (Kind.SLEEP, Kind.TIMEOUT):
-                timers.append(entry)
+        if type(entry) is Called:
+            if entry.kind in _TIMERS:
+                row = Row(f"s{entry.step}", entry.kind, "timer", Status.WAITING, entry.at)
+                row.due, timers[entry.step] = entry.due, row
+        elif type(entry) is Completed or type(entry) is Abandoned:
+            if timer := timers.get(entry.step):
+                timer.status = Status.SUCCESS if type(entry) is Completed else Status.CANCELLED
+                timer.end, timer.due = entry.at, None
         elif isinstance(entry, Message):
             kind = "signal" if type(entry) is Signalled else "update"
             row = Row(f"m{position}", entry.name, kind, Status.SUCCESS, entry.at, entry.at)
             row.entries = [entry]
             rows.append(row)
-    for call in timers:
-        row = Row(f"s{call.step}", call.kind, "timer", Status.WAITING, call.at, due=call.due)
-        for last in outcomes[call.step][-1:]:
-            row.status = Status.SUCCESS if type(last) is Completed else Status.CANCELLED
-            row.end, row.due = last.at, None
-        if row.end is None and ended_at is not None:
-            row.status, row.end, row.due = Status.CANCELLED, ended_at, None
-        rows.append(row)
-    for number, step in enumerate(run.steps):
-        rows.append(
-            Row(
-                f"s{step.step_id}" if step.step_id else f"n{number}",
-                *(step.name, step.kind, step.status, to_micros(step.started_at)),
-                to_micros(step.finished_at) if step.finished_at else ended_at,
-                to_micros(step.due_at) if step.due_at else None,
-                step,
-                outcomes[step.step_id],
-            )
-        )
-    if run.status is Status.WAITING and all(row.end for row in rows):  # such as for a signal
+    for timer in timers.values():
+        if timer.end is None and ended_at is not None:
+            timer.status, timer.end, timer.due = Status.CANCELLED, ended_at, None
+        rows.append(timer)
+    is_idle = all(row.end for row in rows) and all(step.finished_at for step in run.steps)
+    every: list[Row | StepInfo] = [*rows, *run.steps]
+    if run.status is Status.WAITING and is_idle:  # such as for a signal
         name, since = run.waiting_for or "a message", history.entries[-1].at
-        rows.append(Row("wait", name, "wait", Status.WAITING, since))
-    return sorted(rows, key=lambda row: row.start)
+        every.append(Row("wait", name, "wait", Status.WAITING, since))
+    return sorted(every, key=attrgetter("started_at"))
+
+
+def drawn(shown: list[Row | StepInfo], history: History, run: RunStatus) -> list[Row]:
+    rows = [each if isinstance(each, Row) else _row_of(each, run) for each in shown]
+    by_step = {row.step.step_id: row for row in rows if row.step}
+    for entry in history.entries:
+        if type(entry) in _OF_A_STEP and (row := by_step.get(entry.step)):  # type: ignore[attr-defined]
+            row.entries.append(entry)
+    return rows
+
+
+def _row_of(step: StepInfo, run: RunStatus) -> Row:
+    start, end = to_micros(step.started_at), step.finished_at or run.finished_at
+    return Row(
+        f"s{step.step_id}" if step.step_id else f"n{start}-{step.name}",
+        *(step.name, step.kind, step.status, start),
+        to_micros(end) if end else None,
+        to_micros(step.due_at) if step.due_at else None,
+        step,
+    )

@@ -91,6 +91,7 @@ async function refresh() {
     const text = await response.text();
     if (turn !== latest) return;
     if (response.redirected) return location.assign(response.url);
+    if (response.status === 404) return location.reload(); // such as a schedule that was deleted
     offline.hidden = response.ok;
     if (response.ok) {
       const page = new DOMParser().parseFromString(text, "text/html");
