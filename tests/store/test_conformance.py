@@ -15,6 +15,7 @@ from perdure.model.records import (
     Outcome,
     Resume,
     RunFilter,
+    Send,
     Tie,
 )
 from perdure.model.status import Status
@@ -239,3 +240,16 @@ async def play(store, dice):
         runs = await store.list_runs(RunFilter())
         trace += [(r.run_id, r.status, r.owner, r.detail, r.cancel_at is None) for r in runs]
     return trace
+
+
+async def test_stores_that_race_with_the_same_signals_and_starts_give_each_one_effect(any_url):
+    async with opened(any_url) as one, opened(any_url) as other:
+        (held,) = await holding(one, "r")
+        for number in range(20):
+            sends = [Send("r", f"{number} {nth}", False, b"signal\n") for nth in range(3)]
+            answers = await asyncio.gather(
+                *(store.commit([*sends, start(f"named {number}")]) for store in (one, other))
+            )
+            for verdicts in zip(*answers, strict=True):
+                assert [verdict.outcome for verdict in verdicts].count(DONE) == 1
+        assert len((await one.reload("r", held.token)).mail.parts) == 60

@@ -160,3 +160,16 @@ async def test_the_pool_replaces_old_connections(server, server_url):
             return set(server.sessions(name_of(server_url))) - first
 
         await eventually(replaced)
+
+
+async def test_a_url_that_requires_channel_binding_authenticates_the_server(servers, monkeypatch):
+    servers("postgresql")
+    with running_server("postgresql", durable=False, tls=True) as secured:
+        url = secured.new_database()
+        strict = ["sslmode=require&channel_binding=require", "sslrootcert=system"]
+        for query in strict:
+            assert "certificate verify failed" in await refusal(f"{url}?{query}")
+        assert await works(f"{url}?channel_binding=require&sslrootcert={secured.certificate}")
+        monkeypatch.setenv("SSL_CERT_FILE", str(secured.certificate))
+        for query in strict:
+            assert await works(f"{url}?{query}")

@@ -4,9 +4,11 @@ A run that has been let in has its lane in `slot` until it ends, so slots are co
 none can leak. Keyed runs wait in a side lane per key, and keys take turns.
 """
 
+from bisect import insort
 from collections import Counter
 from collections.abc import Sequence
-from itertools import starmap
+from itertools import chain, starmap
+from operator import sub
 
 import msgspec
 
@@ -21,6 +23,7 @@ from perdure.store.sql.schema import BOUNCES, LIMITS, SEEN, TURNS, KeyRow, Limit
 from perdure.store.sql.transitions import Transitions
 
 _MOST_SORTED_AT_ONCE = 2000
+_MOST_KEYS_AT_ONCE = 256  # SQLite takes 500 parts to a UNION
 _RATE_BUCKETS = 100
 # However often it is started again, a debounced run waits this many quiet periods at most.
 _MOST_DEBOUNCES = 10
@@ -225,25 +228,41 @@ async def _take_turns(
         lane_id(lane),
         *(value for scope in per_key for value in (scope.lanes, scope.limits.per_key)),
         *ids,
-        most,
+        min(most, _MOST_KEYS_AT_ONCE),
     )
-    share, queues, emptied = -(-most // (len(rows) or 1)), [], False
-    for row in rows:
-        key = KeyRow(*row[:4])
-        room = min(
-            [share, *((s.limits.per_key or 0) - n for s, n in zip(per_key, row[4:], strict=True))]
-        )
-        waiting = await ledger.lock_where(
-            "ready", f"= ?{mine} ORDER BY due_at LIMIT ? {{lock}}", key.id, *ids, max(room, 1)
-        )
-        waiting.sort(key=lambda run: run.due_at or 0)
-        if not waiting and only is None:
-            ledger.remove(TURNS, key.id)
-            emptied = True
-        queues.append((key, waiting[: max(room, 0)]))
+    share, keys = -(-most // (len(rows) or 1)), [KeyRow(*row[:4]) for row in rows]
+    limits = [scope.limits.per_key or 0 for scope in per_key]
+    rooms = [max(min([share, *map(sub, limits, row[4:])]), 0) for row in rows]
+    heads = await _lock_heads(ledger, dict(zip((k.id for k in keys), rooms, strict=True)), only)
+    emptied = [key for key in keys if key.id not in heads] if only is None else []
+    for key in emptied:
+        ledger.remove(TURNS, key.id)
+    queues = [(key, heads.get(key.id, [])[:room]) for key, room in zip(keys, rooms, strict=True)]
     turns = [(key, runs[nth]) for nth in range(share) for key, runs in queues if nth < len(runs)][
         :most
     ]
     for order, (key, _) in enumerate(turns):
         ledger.put(TURNS, key.id, key.lane, key.name, ledger.now + order)
-    return [run for _, run in turns], emptied
+    return [run for _, run in turns], bool(emptied)
+
+
+async def _lock_heads(
+    ledger: Ledger, counts: dict[int, int], only: str | None
+) -> dict[int, list[RunRow]]:
+    """The first runs of each side lane that has any, oldest first, in two statements for all."""
+    if not counts:
+        return {}
+    mine, ids = only_run(only)
+    head = f"SELECT id, ready FROM perdure_runs {{by[ready]}} WHERE ready = ?{mine}"
+    head = f"SELECT * FROM ({head} ORDER BY due_at LIMIT ?) h"
+    wanted = [(side, *ids, max(count, 1)) for side, count in counts.items()]
+    # Padded to a power of two, so that a few prepared statements serve.
+    wanted += [(0, *ids, 0)] * ((1 << (len(wanted) - 1).bit_length()) - len(wanted))
+    found = await ledger.session.fetch(" UNION ALL ".join([head] * len(wanted)), *chain(*wanted))
+    await ledger.lock(run_id for run_id, _ in found)
+    heads: dict[int, list[RunRow]] = {}
+    for run_id, side in found:
+        runs = heads.setdefault(side, [])
+        if (run := ledger.runs.get(run_id)) and run.ready == side:  # else cancelled meanwhile
+            insort(runs, run, key=lambda run: run.due_at or 0)
+    return heads

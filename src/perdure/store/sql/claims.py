@@ -1,6 +1,6 @@
 """The worker's side of the store: being alive, finding work, holding it and giving it back."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, Self
 
 import msgspec
@@ -28,10 +28,29 @@ from perdure.store.sql.transactions import Transactions
 
 # One claim takes runs until their journals add up to this, to bound a worker's memory.
 _CLAIM_BYTES = 32 * 1024 * 1024
-_LIMITS_AND_SCHEDULES = (
-    "SELECT scope, open_at FROM perdure_limits "
-    "UNION ALL SELECT '', MIN(wake_at) FROM perdure_schedules WHERE wake_at IS NOT NULL "
-    "UNION ALL SELECT '', 1 FROM (SELECT id FROM perdure_endings ORDER BY id LIMIT 1) e"
+_UNREAD = "{by[owner]} WHERE owner = ? AND mail_sent > mail_taken"
+# A row for each lane, with the due times of its parts, and then rows padded to that shape.
+_FIRST_DUE = (
+    "(SELECT due_at FROM perdure_runs {by[ready]} WHERE ready = %s%%(scope)s "
+    "ORDER BY due_at LIMIT 1)"
+)
+_POLL = " UNION ALL ".join(
+    [
+        "SELECT kind, name, version, queue, priority, flow, "
+        + "".join(f"{_FIRST_DUE % ready}, " for ready in ("l.lane", "-l.lane", "l.lane - 1"))
+        + "(SELECT MIN(served_at) FROM perdure_turns WHERE lane = l.lane) "
+        "FROM (SELECT id AS lane, kind, name, version, queue, priority, flow "
+        "FROM perdure_lanes WHERE name {in}) l",
+        *(
+            f"SELECT '{what}', {name}, '', '', 0, 0, {at}, 0, 0, 0 FROM {source}"
+            for what, name, at, source in [
+                ("limit", "scope", "open_at", "perdure_limits"),
+                ("fire", "''", "MIN(wake_at)", "perdure_schedules WHERE wake_at IS NOT NULL"),
+                ("fire", "''", "1", "(SELECT id FROM perdure_endings ORDER BY id LIMIT 1) e"),
+                ("mail", "''", "1", f"(SELECT id FROM perdure_runs {_UNREAD} LIMIT 1) m"),
+            ]
+        ),
+    ]
 )
 
 
@@ -44,6 +63,16 @@ def _due(ledger: Ledger, wanted: Wanted) -> tuple[str, tuple[object, ...]]:
     scope, scoped = only_run(wanted.only)
     ready = ready_key(lane_id(wanted.lane), wanted.suspects, wanted.admitted)
     return f"= ? AND due_at <= ?{scope} ORDER BY due_at LIMIT ?", (ready, ledger.now, *scoped)
+
+
+def _backlogs(row: Sequence[Any], offer: Offer) -> Iterator[Backlog]:
+    due, suspects, admitted, served_at = row[6:]
+    # A key waits from its last turn, so that its backlog holds up no other lane.
+    if served_at is not None:
+        due = min(served_at, due or served_at)
+    for part, due_at in enumerate([due, suspects, admitted]):
+        if due_at is not None and offer.covers(lane := Lane(*row[:6])):
+            yield Backlog(lane, due_at, part == 1, part == 2)
 
 
 class Claims(Transactions):
@@ -123,36 +152,22 @@ class Claims(Transactions):
 
     async def poll(self, worker_id: str, offer: Offer) -> Outlook:
         scope, scoped = only_run(offer.only)
-        first = f"(SELECT due_at FROM perdure_runs {{by[ready]}} WHERE ready = %s{scope} "
-        first += "ORDER BY due_at LIMIT 1)"
-        keys = "(SELECT MIN(served_at) FROM perdure_turns WHERE lane = l.lane)"
-        firsts = ", ".join(first % ready for ready in ("l.lane", "-l.lane", "l.lane - 1"))
-        sql = (
-            f"SELECT kind, name, version, queue, priority, flow, {firsts}, {keys} "
-            "FROM (SELECT id AS lane, kind, name, version, queue, priority, flow "
-            "FROM perdure_lanes WHERE name {in}) l"
-        )
+        sql = _POLL % {"scope": scope}
         names = [*{name for name, _ in offer.workflows}, *offer.activities] or [""]
 
         async def read(session: Session) -> Outlook:
             outlook = Outlook(self.now(), [], [])
-            for row in await session.fetch(sql, *scoped * 3, names):
-                due, suspects, admitted, served_at = row[6:]
-                # A key waits from its last turn, so that its backlog holds up no other lane.
-                if served_at is not None:
-                    due = min(served_at, due or served_at)
-                for part, due_at in enumerate([due, suspects, admitted]):
-                    if due_at is not None and offer.covers(lane := Lane(*row[:6])):
-                        outlook.backlogs.append(Backlog(lane, due_at, part == 1, part == 2))
-            for scope, at in await session.fetch(_LIMITS_AND_SCHEDULES):
-                if scope:
-                    outlook.limits[scope] = at
-                elif at is not None:
-                    outlook.fire_at = min(at, outlook.fire_at or at)
-            unread = "WHERE owner = ? AND mail_sent > mail_taken"
-            outlook.mail += (
-                await read_mail(session, await session.select(RUNS, unread, worker_id))
-            ).values()
+            for row in await session.fetch(sql, *scoped * 3, names, worker_id):
+                what, at = row[0], row[6]
+                if what == "limit":
+                    outlook.limits[row[1]] = at
+                elif what == "fire":
+                    outlook.fire_at = min(filter(None, [at, outlook.fire_at]), default=None)
+                elif what == "mail":
+                    runs = await session.select(RUNS, _UNREAD, worker_id)
+                    outlook.mail += (await read_mail(session, runs)).values()
+                else:
+                    outlook.backlogs += _backlogs(row, offer)
             return outlook
 
         return await self._read(read)

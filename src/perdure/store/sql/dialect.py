@@ -84,6 +84,11 @@ class Session(ABC):
         rows = await self.fetch(f"SELECT {table.column_list} FROM {table.name} {where}", *values)
         return [table.row(*row) for row in rows]
 
+    async def select_keys(self, table: Table[Row], keys: Values) -> list[Row]:
+        """A dialect whose statements cross a network reads them all in one."""
+        where = f"WHERE {' AND '.join(f'{name} = ?' for name in table.key)}"
+        return [row for key in keys for row in await self.select(table, where, *key)]
+
     async def lock_schema(self) -> None:  # noqa: B027
         """Keep other processes from migrating until this piece of work is over."""
 
@@ -109,6 +114,9 @@ class Session(ABC):
 
 class Database(ABC):
     """Connections to one database, and its notion of time and of a live worker."""
+
+    # Whether each statement costs a round trip.
+    IS_REMOTE: ClassVar[bool] = False
 
     def __init__(self, url: DatabaseUrl) -> None:
         self.url = url

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Mapping
 from hashlib import sha256
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 from msgspec.structs import astuple
 
@@ -33,6 +33,8 @@ from perdure.store.sql.schema import (
     Table,
     search_term,
 )
+
+Key: TypeAlias = tuple[Any, ...]
 
 # A step that follows a step changes no indexed column, which makes it the cheapest write.
 _PROGRESS = ("seq", "tail", "size", "strikes")
@@ -80,7 +82,8 @@ class Ledger:
         self._created: dict[str, RunRow] = {}
         self._journal: list[tuple[Any, ...]] = []
         self._added: dict[Table[Any], list[tuple[Any, ...]]] = {JOURNAL: self._journal}
-        self._keyed: dict[Table[Any], dict[tuple[Any, ...], tuple[Any, ...] | None]] = {}
+        self._keyed: dict[Table[Any], dict[Key, tuple[Any, ...] | None]] = {}
+        self._found: dict[tuple[Table[Any], Key], Any] = {}
 
     @property
     def session(self) -> Session:
@@ -146,8 +149,17 @@ class Ledger:
         if key in self._keyed.get(table, ()):
             row = self._keyed[table][key]
             return None if row is None else table.row(*row)
-        where = " AND ".join(f"{name} = ?" for name in table.key)
-        return next(iter(await self.session.select(table, f"WHERE {where}", *key)), None)
+        if (table, key) not in self._found:
+            await self.look_up(self.session, table, [key])
+        found: Row | None = self._found[table, key]
+        return found
+
+    async def look_up(self, session: Session, table: Table[Any], keys: list[Key]) -> None:
+        """Read at once what `find` will be asked for."""
+        if keys:
+            self._found |= {(table, key): None for key in keys}
+            for row in await session.select_keys(table, keys):
+                self._found[table, astuple(row)[: len(table.key)]] = row
 
     def index(self, run: RunRow, values: Mapping[str, str | None]) -> None:
         for name, value in values.items():

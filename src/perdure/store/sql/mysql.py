@@ -4,19 +4,20 @@ import asyncio
 import logging
 import math
 import ssl
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any, ClassVar
 
 import asyncmy
 from asyncmy.constants import CLIENT
-from asyncmy.errors import MySQLError
+from asyncmy.errors import IntegrityError, MySQLError
 
 from perdure.model.errors import InvalidInput, StoreError
 from perdure.model.records import PART_BYTES
 from perdure.store.clock import Clock
-from perdure.store.sql.dialect import Change, Values
-from perdure.store.sql.schema import RUNS, SCHEDULES, Table
+from perdure.store.sql.dialect import Change, Stale, Values
+from perdure.store.sql.schema import RUNS, SCHEDULES, Row, Table
 from perdure.store.sql.server import Server, ServerSession
 from perdure.store.url import DatabaseUrl
 
@@ -75,7 +76,7 @@ class MysqlSession(ServerSession):
         is_mariadb = "mariadb" in connection.get_server_info().lower()
         self.collation = "utf8mb4_nopad_bin" if is_mariadb else "utf8mb4_0900_bin"
         self._cursor = connection.cursor()
-        self._holds_schema = False
+        self._holds_schema = self._must_begin = False
 
     async def fetch(self, sql: str, *values: Any) -> Values:
         await self.execute(sql, *values)
@@ -83,25 +84,57 @@ class MysqlSession(ServerSession):
         return rows
 
     async def execute(self, sql: str, *values: Any) -> int:
+        await self._send([])
         return int(await self._cursor.execute(translate(sql), values or None))
 
-    async def make(self, change: Change) -> int:
-        matched = 0
-        for sql in self._statements(change):
-            matched += await self.connection.query(sql)
-        return matched
+    async def select_keys(self, table: Table[Row], keys: Values) -> list[Row]:
+        tests = " AND ".join(f"{name} = ?" for name in table.key)
+        where = f"FORCE INDEX (PRIMARY) WHERE {' OR '.join([tests] * len(keys))}"
+        return await self.select(table, where, *chain.from_iterable(keys))
 
-    def _statements(self, change: Change) -> Iterator[str]:
+    async def apply(self, changes: Sequence[Change]) -> None:
+        """Several statements to a packet, which saves their round trips."""
+        packet, size = list[tuple[str, int]](), 0
+        for change in changes:
+            for sql, rows in self._statements(change):
+                if size + len(sql) > _STATEMENT_BYTES:
+                    await self._send(packet)
+                    packet, size = [], 0
+                packet.append((sql, rows if change.verb == "update" else 0))
+                size += len(sql)
+        await self._send(packet)
+
+    async def _send(self, statements: list[tuple[str, int]]) -> None:
+        """Each comes with the number of rows that it must match."""
+        if self._must_begin:
+            statements, self._must_begin = [("BEGIN", 0), *statements], False
+        if not statements:
+            return
+        connection, is_stale = self.connection, False
+        try:
+            for nth, (_, rows) in enumerate(statements):
+                if nth == 0:
+                    matched = await connection.query(";".join([sql for sql, _ in statements]))
+                else:
+                    matched = await connection.next_result()
+                is_stale = is_stale or matched < rows
+        except IntegrityError:
+            if not is_stale:  # else the clash only follows from that
+                raise
+        if is_stale:
+            raise Stale
+
+    def _statements(self, change: Change) -> Iterator[tuple[str, int]]:
         literal, chunk, size = self._literal, list[list[str]](), 0
         for row in change.rows:
             values = [str(value) if type(value) is int else literal(value) for value in row]
             length = sum(map(len, values)) + 32 * len(values)
             if chunk and size + length > _STATEMENT_BYTES:
-                yield _statement(change, chunk)
+                yield _statement(change, chunk), len(chunk)
                 chunk, size = [], 0
             chunk.append(values)
             size += length
-        yield _statement(change, chunk)
+        yield _statement(change, chunk), len(chunk)
 
     def _literal(self, value: Any) -> str:
         if value is None:
@@ -119,7 +152,7 @@ class MysqlSession(ServerSession):
         return f" ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE={self.collation}"
 
     async def begin(self) -> None:
-        await self.connection.query("BEGIN")
+        self._must_begin = True  # with the first statement
 
     async def commit(self) -> None:
         await self._end("COMMIT")
@@ -128,6 +161,9 @@ class MysqlSession(ServerSession):
         await self._end("ROLLBACK")
 
     async def _end(self, how: str) -> None:
+        if self._must_begin:
+            self._must_begin = False
+            return
         await self.connection.query(how)
         if self._holds_schema:
             self._holds_schema = False

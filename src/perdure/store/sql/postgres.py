@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import ssl
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import Context
@@ -17,8 +18,8 @@ from perdure.model.records import News
 from perdure.store.clock import Clock
 from perdure.store.sql.dialect import NO_HINTS, Change, Shape, Stale, Values
 from perdure.store.sql.notices import Notices
-from perdure.store.sql.schema import Table
-from perdure.store.sql.server import Server, ServerSession
+from perdure.store.sql.schema import Row, Table
+from perdure.store.sql.server import SYSTEM_ROOTS, Server, ServerSession
 from perdure.store.url import DatabaseUrl
 
 _MARKS = {
@@ -107,6 +108,16 @@ def _merged_sql(shapes: tuple[Shape, ...], single: bool) -> str:
     return f"WITH {', '.join(parts)} SELECT ok FROM unchanged"
 
 
+def _system_tls(options: dict[str, str]) -> ssl.SSLContext:
+    """As in libpq, the system's roots go with a full check of the certificate and its name."""
+    context = ssl.create_default_context()
+    if "sslcert" in options:
+        context.load_cert_chain(
+            options["sslcert"], options.get("sslkey"), options.get("sslpassword", "")
+        )
+    return context
+
+
 class PostgresSession(ServerSession):
     TYPES: ClassVar = {
         "name": 'TEXT COLLATE "C"',
@@ -132,6 +143,11 @@ class PostgresSession(ServerSession):
     async def execute(self, sql: str, *values: Any) -> int:
         matched = (await self.connection.execute(translate(sql), *values)).rpartition(" ")[2]
         return int(matched) if matched.isdigit() else 0
+
+    async def select_keys(self, table: Table[Row], keys: Values) -> list[Row]:
+        match = " AND ".join(f"{name} = v.c{i}" for i, name in enumerate(table.key))
+        join = f"JOIN {_source(table, table.key, 1, False)} ON {match}"
+        return await self.select(table, join, *zip(*keys, strict=True))
 
     async def apply(self, changes: Sequence[Change]) -> None:
         if not changes:
@@ -171,7 +187,7 @@ class PostgresSession(ServerSession):
 
 
 class Postgres(Server):
-    # The last two mean something only to other clients, but hosted databases hand them out.
+    # The last means something only to other clients, but a hosted database hands it out.
     OPTIONS = frozenset([*_DRIVER_OPTIONS.split(), "ssl", "pgbouncer", "channel_binding", "supa"])
 
     def __init__(self, url: DatabaseUrl, clock: Clock | None = None) -> None:
@@ -181,6 +197,11 @@ class Postgres(Server):
         options["sslmode"] = {"true": "require", "false": "disable"}.get(
             options["sslmode"].lower(), options["sslmode"]
         )
+        # The driver cannot bind a login to its channel. A checked certificate protects as much.
+        if self.options.get("channel_binding") == "require":
+            options.setdefault("sslrootcert", SYSTEM_ROOTS)
+            options["sslmode"] = "verify-full"
+        self._tls = _system_tls(options) if options.get("sslrootcert") == SYSTEM_ROOTS else None
         parts = {"host": url.address, "port": url.port, "dbname": url.database}
         parts |= {"user": url.user, "password": url.password}
         query = {name: value for name, value in (parts | options).items() if value}
@@ -194,8 +215,12 @@ class Postgres(Server):
     async def _dial(self) -> Any:
         """A pooler hands out a made-up process id. Behind one, nothing outlasts a transaction."""
         try:
-            cache = {"statement_cache_size": 0 if self._pooled else 512}
-            connection = await asyncpg.connect(self._dsn, max_cached_statement_lifetime=0, **cache)
+            connection = await asyncpg.connect(
+                self._dsn,
+                ssl=self._tls,
+                statement_cache_size=0 if self._pooled else 512,
+                max_cached_statement_lifetime=0,
+            )
         except OSError:
             raise  # a certificate that fails its check is a ValueError too
         except ValueError as error:

@@ -15,6 +15,7 @@ from perdure.store.url import DatabaseUrl
 
 _POOL_OPTIONS = {"pool_size": 5.0, "pool_recycle": 1800.0, "connect_timeout": 10.0}
 _FILE_OPTIONS = ("sslcert", "sslkey", "sslrootcert", "sslcrl", "ssl_ca", "ssl_cert", "ssl_key")
+SYSTEM_ROOTS = "system"
 _CHECK_AFTER_SECONDS = 5.0
 _PING_SECONDS = 3.0
 # No piece of work takes this long unless the way to the server has silently gone.
@@ -42,6 +43,7 @@ class ServerSession(Session):
 
 
 class Server(Database):
+    IS_REMOTE = True
     OPTIONS: ClassVar[frozenset[str]]
 
     def __init__(self, url: DatabaseUrl, clock: Clock | None = None) -> None:
@@ -71,10 +73,11 @@ class Server(Database):
     @classmethod
     async def open(cls, url: DatabaseUrl) -> Self:
         """Fails at once: a wrong address is likelier now than an outage."""
-        database = cls(url)
         for name, path in url.options:
-            if name in _FILE_OPTIONS and not os.path.isfile(path):
+            is_file = name in _FILE_OPTIONS and (name, path) != ("sslrootcert", SYSTEM_ROOTS)
+            if is_file and not os.path.isfile(path):
                 raise InvalidInput(f"the database URL's option {name} names no file: {path!r}")
+        database = cls(url)
         try:
             database._idle.append(await database._connect())
         except Exception as error:

@@ -4,18 +4,19 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import Self
 
 from perdure.model.errors import PerdureError, StoreError, StoreUnavailable
 from perdure.model.extras import needs_extra
-from perdure.model.records import DONE, Mail, News, Verdict, Write
+from perdure.model.records import DONE, Mail, News, Send, Verdict, Write
 from perdure.store.sql.dialect import Database, Session, T, Work
 from perdure.store.sql.ledger import Ledger, NeedsLocks
 from perdure.store.sql.migrate import is_current, migrate
 from perdure.store.sql.parts import Lanes
-from perdure.store.sql.schema import RunRow
-from perdure.store.sql.transitions import Transitions, touched
+from perdure.store.sql.schema import RUNS, RunRow
+from perdure.store.sql.transitions import Transitions, look_up_requests, needs_look_up, touched
 from perdure.store.url import DatabaseUrl
 
 log = logging.getLogger("perdure")
@@ -68,11 +69,12 @@ class Transactions:
 
     async def commit(self, writes: Sequence[Write]) -> list[Verdict]:
         named = touched(writes)
-        if (verdicts := await self._commit_from_memory(writes, named)) is not None:
+        if (verdicts := await self._commit_unlocked(writes, named)) is not None:
             return verdicts
 
         async def apply(ledger: Ledger) -> list[Verdict]:
             await ledger.lock(named)
+            await look_up_requests(ledger, ledger.session, writes)
             ledger.now = self.now()  # a time taken under the locks orders what they guard
             return await Transitions(ledger).apply(writes)
 
@@ -91,18 +93,26 @@ class Transactions:
         self._committed(ledger)
         return result
 
-    async def _commit_from_memory(
+    async def _commit_unlocked(
         self, writes: Sequence[Write], named: dict[str, bool]
     ) -> list[Verdict] | None:
-        """The same rules without a read: the changes apply only if no row has a newer revision."""
+        """The same rules on rows that are remembered, or else read without locks.
+
+        The changes apply only if none of those rows has a newer revision.
+        """
         ledger, remembered = Ledger(None, self.now(), self._lanes.known), self._remembered
+        unknown = []
         for run_id, fresh in named.items():
             if (run := remembered.pop(run_id, None)) is not None:
                 ledger.runs[run_id] = ledger.progressed[run_id] = run
             elif fresh:
                 ledger.absent.add(run_id)
-        if len(ledger.runs) + len(ledger.absent) < len(named):
-            return None
+            else:
+                unknown.append(run_id)
+        if unknown or (Send in map(type, writes) and any(map(needs_look_up, writes))):
+            if not self.database.IS_REMOTE:
+                return None  # here locks cost less than a second piece of work
+            await self._read(partial(self._read_rest, ledger, unknown, writes))
         try:
             verdicts = await Transitions(ledger).apply(writes)
             for verdict in verdicts:
@@ -118,6 +128,16 @@ class Transactions:
             raise
         self._committed(ledger)
         return verdicts
+
+    async def _read_rest(
+        self, ledger: Ledger, run_ids: list[str], writes: Sequence[Write], session: Session
+    ) -> None:
+        for run in await session.select(RUNS, "WHERE id {in}", run_ids) if run_ids else ():
+            ledger.runs[run.id] = ledger.progressed[run.id] = run
+        ledger.absent.update(run_ids)
+        # After the runs, since whatever changes these also gives its run a new revision.
+        await look_up_requests(ledger, session, writes)
+        ledger.now = self.now()
 
     def _committed(self, ledger: Ledger) -> None:
         self._lanes.known.update(ledger.new_lanes)

@@ -20,6 +20,7 @@ from perdure.model.records import (
     split,
 )
 from perdure.model.status import CANCELLED, FINISHED, PENDING, STOPPED, SUCCESS, Status
+from perdure.store.sql.dialect import Session
 from perdure.store.sql.ledger import Ledger
 from perdure.store.sql.parts import read_journals
 from perdure.store.sql.schema import GATES, SEEN, STREAM, RunRow
@@ -41,6 +42,23 @@ def touched(writes: Sequence[Write]) -> dict[str, bool]:
             for run_id in filter(None, others):
                 named.setdefault(run_id, False)
     return named
+
+
+def needs_look_up(write: Write) -> bool:
+    return type(write) is Send and (write.gate is not None or not write.fresh)
+
+
+async def look_up_requests(ledger: Ledger, session: Session, writes: Sequence[Write]) -> None:
+    """What the rules will ask about signals and decisions, once their runs have been read."""
+    sends = [write for write in writes if type(write) is Send]
+    seen = [(send.run_id, send.id) for send in sends if _may_be_seen(ledger, send)]
+    await ledger.look_up(session, SEEN, seen)
+    await ledger.look_up(session, GATES, [(s.run_id, s.gate) for s in sends if s.gate is not None])
+
+
+def _may_be_seen(ledger: Ledger, send: Send) -> bool:
+    """Only a first try is made without locks, and an id that was made up for it is unseen."""
+    return ledger.can_read or not send.fresh
 
 
 class Transitions:
@@ -216,8 +234,7 @@ class Transitions:
 
     async def _send(self, run: RunRow, request: Send) -> Outcome:
         ledger = self._ledger
-        # Only a first try is made without reading, and an id that was made up for it is unseen.
-        if (ledger.can_read or not request.fresh) and await self._is_repeat(run, request.id):
+        if _may_be_seen(ledger, request) and await self._is_repeat(run, request.id):
             return DONE if request.fresh else Outcome.REPEATED
         if request.start and request.start.new and request.start.new.lane.name != run.name:
             return Outcome.EXISTS
