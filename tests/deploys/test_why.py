@@ -124,6 +124,17 @@ async def test_a_child_and_what_that_waits_for(sqlite_client):
     await says(sqlite_client, run_id, r"waits for the child 'job' in run \S+, which waits .*go")
 
 
+async def test_a_signal_that_is_awaited_beside_a_child(sqlite_client):
+    job = waiter()
+
+    @workflow
+    async def parent(ctx):
+        await asyncio.gather(job(), ctx.wait_for_signal("stop"))
+
+    run_id = await sqlite_client.start_workflow(parent)
+    await says(sqlite_client, run_id, r"waits for the signal 'stop'; and for the child 'job' in")
+
+
 async def test_a_remote_step_that_no_worker_serves(sqlite_client):
     @workflow
     async def report(ctx):

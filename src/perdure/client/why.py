@@ -5,7 +5,7 @@ from perdure.client.describing import read_history, steps_of
 from perdure.client.waiting import unserved
 from perdure.model.history import load_metadata
 from perdure.model.journal import Kind
-from perdure.model.records import FullLimit, Gate, Peer, RunRecord
+from perdure.model.records import AND_FOR, FullLimit, Gate, Peer, RunRecord
 from perdure.model.status import FINISHED, Status
 from perdure.model.times import describe_duration, describe_time, to_micros, to_seconds
 from perdure.model.views import StepInfo
@@ -88,11 +88,10 @@ class Why(ClientBase):
             if depth < _DEEPEST:
                 what += f", which {await self._state(child_id, peers, depth + 1)}"
             waits.append(what)
-        # Timers and signals are known only by the worker's own note, which names one wait.
+        # Timers and signals are known only by the worker's own note.
         told = ("the approval ", "a retry of ", f"the {Kind.CHILD} ", f"the {Kind.ACTIVITY} ")
-        if not (waits and detail.startswith(told)):
-            waits.insert(0, detail)
-        return "; and for ".join(waits)
+        noted = [wait for wait in detail.split(AND_FOR) if not (waits and wait.startswith(told))]
+        return AND_FOR.join([*noted, *waits])
 
 
 def _open_steps(run: RunRecord, journal: bytes) -> list[StepInfo]:

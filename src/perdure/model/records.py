@@ -17,6 +17,8 @@ PART_BYTES = 1024 * 1024
 DEFAULT_QUEUE = "default"
 # The queue of a step that is called by name: whichever one its activity declares.
 DECLARED_QUEUE = ""
+# Between the things that a run waits for, in its `detail`.
+AND_FOR = "; and for "
 DefinitionKind: TypeAlias = Literal["workflow", "activity"]
 # A hint that there is work to claim or mail to read, or that some run has stopped.
 News: TypeAlias = Literal["work", "stop"]
