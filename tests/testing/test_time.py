@@ -181,6 +181,45 @@ def test_time_does_not_skip_past_a_thread_or_a_socket(env):
     assert env.now == began
 
 
+@pytest.mark.parametrize("source", ["executor", "socket"])
+def test_a_timeout_on_a_future_does_not_skip_past_the_work_behind_it(env, source):
+    @activity
+    async def timed():
+        loop, (ours, theirs) = asyncio.get_running_loop(), socket.socketpair()
+        with ours, theirs:
+            if source == "executor":
+                future = loop.run_in_executor(None, time.sleep, 0.03)
+            else:
+                future = loop.create_future()
+                loop.add_reader(ours, lambda: (loop.remove_reader(ours), future.set_result(None)))
+                threading.Timer(0.03, theirs.close).start()
+            await asyncio.wait_for(future, 100)
+
+    began = env.now
+    env.run_workflow(timed)
+    assert env.now == began
+
+
+def test_a_thread_that_ends_just_as_the_loop_stops_still_gets_its_retry(env):
+    contexts, may_end, loop = [], threading.Event(), env._loop
+
+    @activity(timeout=0.02, retry_policy=RetryPolicy(50, initial_delay=0))
+    def slow():
+        contexts.append(current_activity())
+        may_end.wait(30)
+
+    def end_the_thread_and_stop():
+        if loop._sockets.was_idle and contexts and contexts[0].cancelled and not may_end.is_set():
+            may_end.set()
+            while not loop._ready:
+                time.sleep(0.001)
+        loop.stop()
+
+    loop._sockets.stop = end_the_thread_and_stop
+    env.run_workflow(slow)
+    assert len(contexts) >= 2
+
+
 def test_a_thread_that_really_outlasts_its_timeout_times_out(env):
     @activity(timeout=0.02)
     def endless():
@@ -242,6 +281,17 @@ def test_endless_work_runs_out_of_patience():
         while True:
             await asyncio.sleep(60)
 
-    for target, said in (never, "never is still running"), (forever, "still going on"):
-        with Environment(patience=0.2) as env, pytest.raises(Stuck, match=said):
+    @activity
+    async def restless():
+        while True:
+            await asyncio.sleep(0)
+
+    @workflow
+    async def ever_new(ctx):
+        ctx.continue_as_new()
+
+    with Environment(patience=1) as env, pytest.raises(Stuck, match="never is still running"):
+        env.run_workflow(never)
+    for target in forever, restless, ever_new:
+        with Environment(patience=0.2) as env, pytest.raises(Stuck, match="still going on"):
             env.run_workflow(target)

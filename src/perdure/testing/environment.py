@@ -161,7 +161,7 @@ class Environment(SyncClient):
                     ticks += self._skip(ticks)
             finally:
                 if task.cancel():
-                    self._loop.run_until_idle()
+                    self._loop.run_until_idle(is_enough=task.done)
             return task
 
         try:
@@ -205,12 +205,11 @@ class Environment(SyncClient):
         while True:
             changes = stage.database.changes
             loop.poll_now()
-            loop.run_until_idle(0 if busy_since is None else _POLL_SECONDS)
+            loop.run_until_idle(0 if busy_since is None else _POLL_SECONDS, self._spend_patience)
             if stage.restarting is not None and stage.restarting.done():
                 stage.restarting.result()
-            busy = stage.threads() + loop.waiting_outside()
-            self._spend_patience(busy)
-            if busy:
+            self._spend_patience()
+            if self._busy():
                 # Real work takes no virtual time, unless it lasts until something is due.
                 busy_since = busy_since or time.monotonic()
                 due = min(self._deadlines() + self._ticks(), default=None)
@@ -224,6 +223,9 @@ class Environment(SyncClient):
             if not (starts := [due for due in self._backlog() if due <= latest]):
                 return
             loop.now = min(starts)
+
+    def _busy(self) -> list[str]:
+        return self._stage.threads() + self._loop.waiting_outside()
 
     def _backlog(self) -> list[int]:
         return [b.due_at for b in self._stage.outlook.backlogs if b.due_at > self._loop.now]
@@ -246,12 +248,13 @@ class Environment(SyncClient):
         self._settle()
         return not deadlines
 
-    def _spend_patience(self, busy: list[str]) -> None:
+    def _spend_patience(self) -> None:
         now, before = time.monotonic(), self._looked_at
         self._looked_at = now
         # A stop in a debugger, or of the whole machine, counts for little.
         self._time_left -= min(now - before, self._patience / 20)
         if self._time_left <= 0:
+            busy = self._busy()
             what = f"{min(busy)} is still running" if busy else "the runs are still going on"
             raise self._stuck(f"after {self._patience:g}s of real time (`patience`), {what}")
 
@@ -267,7 +270,7 @@ class Environment(SyncClient):
             return lines
 
         task = self._loop.create_task(describe())
-        self._loop.run_until_idle()
+        self._loop.run_until_idle(is_enough=task.done)
         runs = "".join(task.result()) or " No run is unfinished."
         if "no live worker serves" in runs:
             runs += "\nImport the missing code, or stand in for an activity with replace(name, fn)."
