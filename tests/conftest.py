@@ -71,7 +71,8 @@ async def sqlite_client(sqlite_url):
 
 
 @pytest.fixture
-def processes(tmp_path):
+def processes(tmp_path, new_database):
+    """It comes after `new_database`, so that they end before their databases are dropped."""
     with Processes(tmp_path) as processes:
         yield processes
 

@@ -7,7 +7,6 @@ waits for a file of its name in `released`.
 import asyncio
 import logging
 import os
-import signal
 import sys
 import time
 from pathlib import Path
@@ -46,13 +45,12 @@ async def block_the_loop(name: str, seconds: float) -> str:
 
 
 @activity
-async def freeze_once() -> int:
+async def block_once() -> int:
     is_first = not Path("effects").read_text()
     note("freeze")
-    if is_first:
-        # Writes under way end first: a process frozen inside one holds SQLite's only write lock.
-        time.sleep(0.3)
-        os.kill(os.getpid(), signal.SIGSTOP)
+    # It blocks the loop, so that after a thaw its result comes before news of the lost lease.
+    while is_first and not is_released("freeze"):
+        time.sleep(0.01)
     return os.getpid()
 
 
@@ -142,7 +140,7 @@ async def blocker(seconds: float) -> list[str]:
 
 @workflow
 async def freezer() -> int:
-    pid = await freeze_once()
+    pid = await block_once()
     await quick(f"after-{pid}")
     return pid
 

@@ -55,14 +55,14 @@ class Program:
     seed: int
     root: Construct
     # It ends with `continue_as_new`, and the root follows.
-    first_generation: Construct | None
-    is_retried: bool
-    starts_beside_worker: bool
-    cancel_after_commits: int | None
+    first_generation: Construct | None = None
+    is_retried: bool = False
+    starts_beside_worker: bool = False
+    cancel_after_commits: int | None = None
     # Once it has stopped, it is resumed: from a step if it succeeded, and then perhaps in a fork.
-    is_resumed: bool
-    is_forked: bool
-    constructs: list[Construct] = field(repr=False)
+    is_resumed: bool = False
+    is_forked: bool = False
+    constructs: list[Construct] = field(default_factory=list, repr=False)
 
     @classmethod
     def generate(cls, seed):

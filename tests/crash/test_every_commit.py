@@ -10,8 +10,8 @@ from perdure.model.journal import Completed
 from perdure.store.sql.transitions import Transitions
 from perdure.worker import run
 from tests.crash import features
-from tests.crash.definitions import Program
-from tests.crash.programs import Construct, Gather
+from tests.crash.definitions import Program, define
+from tests.crash.programs import Construct, Gather, Sequence, Step
 from tests.crash.trial import BrokenGuarantee, cut_everywhere
 
 FIRST, END = map(int, os.environ.get("CRASH_SEEDS", "0-12").split("-"))
@@ -24,11 +24,12 @@ async def test_guarantees_hold_whichever_commit_a_crash_falls_on(db_url, group, 
         # Waiting runs leave memory at once, so that each wait ends in a replay too.
         monkeypatch.setattr(run, "_GRACE", 0)
         monkeypatch.setattr(run, "_GRACE_PER_ENTRY", 0)
-    seeds = range(FIRST + group, END, GROUPS)
+    programs = [Program.generate(seed) for seed in range(FIRST + group, END, GROUPS)]
     if db_url.startswith("sqlite"):
-        cuts = [await cut_everywhere(db_url, seed) for seed in seeds]
+        cuts = [await cut_everywhere(db_url, program) for program in programs]
     else:
-        cuts = [await cut_everywhere(db_url, seed, 3) for seed in seeds[: len(seeds) // 4 or 1]]
+        some = programs[: len(programs) // 4 or 1]
+        cuts = [await cut_everywhere(db_url, program, 3) for program in some]
     assert sum(cuts) > 0
 
 
@@ -40,11 +41,14 @@ def test_the_default_programs_use_every_feature():
 
 
 async def explore(url):
-    """The smallest programs that gather come first."""
-    programs = sorted(map(Program.generate, range(200)), key=lambda each: len(each.constructs))
-    for program in programs:
-        if Gather in map(type, program.constructs):
-            await cut_everywhere(url, program.seed)
+    """A program whose second step always ends before its first, and that goes on after both."""
+    define()
+    slow, quick, last = (
+        Step(name, seconds, failures=0, max_retries=0, draws=False)
+        for name, seconds in [("Slow", 0.012), ("Quick", 0), ("Last", 0)]
+    )
+    root = Sequence("Root", [Gather("Both", [slow, quick], return_exceptions=False), last])
+    await cut_everywhere(url, Program(0, root))
 
 
 async def test_the_check_fails_without_the_fence(sqlite_url, monkeypatch):

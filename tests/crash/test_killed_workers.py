@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from perdure import WorkflowSuspended
+from tests.support.processes import freeze
 from tests.support.waiting import eventually, reaches
 
 pytestmark = pytest.mark.filterwarnings("ignore::perdure.NoWorkerWarning")
@@ -54,13 +55,14 @@ async def test_a_worker_frozen_past_its_lease_changes_nothing_and_then_serves_ag
     frozen = fleet.worker(lease=1)
     run_id = await fleet.start("freezer")
     await fleet.began("freeze")
+    freeze(frozen, fleet.url)
     second = fleet.worker()
     assert await fleet.result(run_id) == second.pid
     events = await fleet.client.get_workflow_events(run_id)
     fleet.kill(second)
 
+    fleet.release("freeze", "b")
     frozen.send_signal(signal.SIGCONT)
-    fleet.release("b")
     await fleet.serving(frozen)
     assert await fleet.result(await fleet.start("three_steps")) == ["A", "B", "C"]
     assert await fleet.client.get_workflow_events(run_id) == events

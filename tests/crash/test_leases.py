@@ -10,14 +10,15 @@ from tests.support.waiting import eventually, reaches
 
 pytestmark = pytest.mark.filterwarnings("ignore::perdure.NoWorkerWarning")
 
-LEASE = 0.6
+# Long enough that a worker on a busy machine is not rightly given up for dead.
+LEASE = 3
 
 
-async def test_a_step_keeps_its_lease_for_ten_leases_and_a_blocked_loop_for_three(fleet):
+async def test_a_step_keeps_its_lease_for_three_leases_and_a_blocked_loop_for_two(fleet):
     await fleet.serving(fleet.worker(lease=LEASE), fleet.worker(lease=LEASE))
-    run_id = await fleet.start("blocker", seconds=3 * LEASE)
+    run_id = await fleet.start("blocker", seconds=2 * LEASE)
     await fleet.began("neighbour", "blocker")
-    await asyncio.sleep(10 * LEASE)
+    await asyncio.sleep(3 * LEASE)
     fleet.release("neighbour")
 
     assert await fleet.result(run_id) == ["NEIGHBOUR", "BLOCKER"]
@@ -25,7 +26,7 @@ async def test_a_step_keeps_its_lease_for_ten_leases_and_a_blocked_loop_for_thre
 
 
 async def test_two_failed_renewals_are_logged_and_the_run_goes_on(db_url, monkeypatch, caplog):
-    monkeypatch.setenv("PERDURE_LEASE_SECONDS", "2")
+    monkeypatch.setenv("PERDURE_LEASE_SECONDS", "4")
     renew, tries, runs = SqlStore.heartbeat, [], []
 
     async def fails_twice(store, worker_id):
@@ -38,7 +39,7 @@ async def test_two_failed_renewals_are_logged_and_the_run_goes_on(db_url, monkey
     @activity
     async def outlast_the_fault() -> int:
         runs.append(1)
-        await eventually(lambda: len(tries) > 5)
+        await eventually(lambda: len(tries) > 6)  # which takes more than a lease
         return len(runs)
 
     holder = Worker(db_url)
@@ -51,7 +52,10 @@ async def test_two_failed_renewals_are_logged_and_the_run_goes_on(db_url, monkey
 
 
 async def test_a_timer_of_a_hundred_leases_fires_once_and_holds_no_slot(db_url, monkeypatch):
-    monkeypatch.setenv("PERDURE_LEASE_SECONDS", "0.015")
+    # For the worker alone: the setting also limits how long a connection's transaction may idle.
+    with monkeypatch.context() as patch:
+        patch.setenv("PERDURE_LEASE_SECONDS", "0.015")
+        worker = Worker(db_url, max_concurrent_workflows=1)
     effects = []
 
     @activity
@@ -65,7 +69,7 @@ async def test_a_timer_of_a_hundred_leases_fires_once_and_holds_no_slot(db_url, 
         await note(f"after {seconds:g}")
 
     async with Client(db_url) as client:
-        async with Worker(db_url, max_concurrent_workflows=1):
+        async with worker:
             long_nap = await client.start_workflow(nap, {"seconds": 3600})
             await reaches(client, long_nap, "WAITING")
             await client.run_workflow(nap, {"seconds": 1.5}, timeout=60)

@@ -14,7 +14,6 @@ from perdure import (
     WorkflowSuspended,
 )
 from tests.crash.cutting import Cut, CutWorker
-from tests.crash.definitions import Program
 from tests.crash.programs import witnesses
 from tests.crash.witness import Witness
 from tests.support.waiting import eventually
@@ -209,9 +208,8 @@ class Trial:
         return "\n".join(lines)
 
 
-async def cut_everywhere(url, seed, stride=1):
+async def cut_everywhere(url, program, stride=1):
     """Returns how many cuts were made. With a stride, each kind of cut has its share of commits."""
-    program = Program.generate(seed)
 
     async def at_each_commit(number, cut):
         for made, at in enumerate(count(1 + number % stride, stride)):

@@ -206,7 +206,7 @@ async def test_a_suspension(sqlite_url):
     async with Client(sqlite_url) as client:
         async with Worker(sqlite_url).register([old := version(1)]):
             run_id = await client.start_workflow(old)
-            await says(client, run_id, "go")
+            await says(client, run_id, "waits for .*signal.*go")
         async with Worker(sqlite_url).register([version(0)]):
             await client.signal_workflow(run_id, "go")
             answer = await says(client, run_id, "is suspended until someone resumes or cancels it")

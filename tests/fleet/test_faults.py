@@ -10,6 +10,7 @@ import pytest
 from perdure import Client, activity, current_activity, workflow
 from perdure.store.link import Link
 from tests.engine.helpers import event_types
+from tests.support.processes import freeze
 from tests.support.servers import running_server
 from tests.support.waiting import eventually, reaches
 
@@ -39,7 +40,7 @@ async def test_a_worker_that_was_frozen_past_its_lease_writes_nothing(fleet):
     run_ids = [await fleet.client.start_workflow("then", {"action": a}) for a in actions]
     await eventually(lambda: len(fleet.effects()) >= len(actions))
     old_ids = await fleet.ids_of(stale)
-    stale.send_signal(signal.SIGSTOP)
+    freeze(stale, fleet.url)
     heir = await fleet.process("then", "held")
     fleet.release(heir)
     assert await asyncio.gather(*map(fleet.result, run_ids)) == [heir.pid] * len(actions)
@@ -59,7 +60,7 @@ async def test_a_worker_that_was_frozen_past_its_lease_begins_no_step(fleet):
     run_id = await fleet.client.start_workflow("fan", {"labels": list("abcdef")})
     await eventually(fleet.effects)
     old_ids = await fleet.ids_of(stale)
-    stale.send_signal(signal.SIGSTOP)
+    freeze(stale, fleet.url)
     heir = await fleet.process("fan", "held")
     fleet.release(heir)
     assert await fleet.result(run_id) == [heir.pid] * 6

@@ -286,6 +286,7 @@ async def test_a_cancel_ends_the_wait_for_a_retry(fleet):
 
     await fleet.client.cancel_workflow(run_id)
     await reaches(fleet.client, step.child_run_id, "CANCELLED")
+    await reaches(fleet.client, run_id, "CANCELLED")
     assert (await event_types(fleet.client, run_id))[-1] == "workflow_cancelled"
 
 

@@ -52,6 +52,4 @@ Worker(sys.argv[1], poll_interval=0.02).run()
 def elsewhere(processes):
     """`elsewhere(url)` starts a worker process whose code this process lacks."""
     processes.write("app.py", APP)
-    return lambda url, label="": processes.start(
-        "app.py", url, label, env={"PERDURE_LEASE_SECONDS": "1.5"}
-    )
+    return lambda url, label="": processes.start("app.py", url, label)

@@ -184,4 +184,6 @@ async def test_records_of_workflows_activities_and_the_engine_have_their_runs_id
         log.warning("outside")
     finally:
         caplog.handler.removeFilter(only_here)
-    assert [record.run_id for record in caplog.records] == ["A1", "A1", "A1", "A1", None]
+    # Not asyncio's, which reports an earlier test's tasks whenever they are collected.
+    run_ids = [record.run_id for record in caplog.records if record.name != "asyncio"]
+    assert run_ids == ["A1", "A1", "A1", "A1", None]

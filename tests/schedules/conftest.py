@@ -1,10 +1,9 @@
-import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from perdure import Client, Worker, activity, workflow
-from perdure.model.times import SECOND, to_micros
+from perdure.model.times import to_micros
 from perdure.store.sql import dialect, server, sqlite
 from tests.support.waiting import eventually
 
@@ -13,23 +12,22 @@ class Clock:
     """Moves the time that the stores of this process see. It goes on running from there."""
 
     def __init__(self):
-        self.ahead = 0
-
-    def set(self, when):
-        self.ahead = to_micros(datetime.fromisoformat(when)) - time.time_ns() // 1000
+        self._set_to = datetime(2027, 6, 1, 12, 0, 1, tzinfo=UTC)
+        self.skip(0)
 
     def skip(self, seconds):
-        self.ahead += round(seconds * SECOND)
+        """From where it was last set, so that a slow machine's delays do not add up."""
+        self._set_to += timedelta(seconds=seconds)
+        self._ahead = self._set_to - datetime.now(UTC)
 
     def now(self):
-        return datetime.fromtimestamp(time.time() + self.ahead / SECOND, UTC)
+        return datetime.now(UTC) + self._ahead
 
 
 @pytest.fixture
 def clock(monkeypatch):
     """Ask for it before a client. The minute has just begun, so no tick comes by itself."""
     clock = Clock()
-    clock.set("2027-06-01T12:00:01Z")
     for database in dialect.Database, server.Server:
         monkeypatch.setattr(database, "now", lambda _: to_micros(clock.now()))
     # Heartbeats are on the real clock, and must not look old.
@@ -80,7 +78,8 @@ class Ticks:
 
 
 @pytest.fixture
-async def ticks(clock, db_url):
+async def ticks(db_url, clock):
+    """The database comes first, since its server may take many seconds to start."""
     async with Client(db_url) as client:
         yield Ticks(db_url, client, clock)
 

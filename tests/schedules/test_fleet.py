@@ -33,10 +33,10 @@ async def test_a_killed_worker_doubles_no_tick_loses_none_and_breaks_no_limit(db
         runs = [await client.start_workflow("job", {"key": k}, key=k) for k in "aaabbc" * 8]
         await eventually(lambda: len(lines("begin")) == 4 and len(lines("tick")) >= 5)
         victim = next(worker for worker in workers if str(worker.pid) == lines("begin")[0][0])
-        victim.kill()
-        victim.wait()
+        # Written first, since on SQLite the others take over at once.
         with effects.open("a") as file:
             file.write(f"{victim.pid} killed -\n")
+        victim.kill()
         start()
         # The dead worker's slots come back while the living still hold theirs.
         await eventually(lambda: len(lines("begin")) > 4)

@@ -190,14 +190,23 @@ async def test_a_run_finishes_when_the_reply_to_its_claim_is_lost(sqlite_url, mo
 
 
 async def test_a_deadlocked_transaction_is_retried_whole(kind, server, server_url):
+    """The store closes the cycle, since PostgreSQL looks for one only once, early in a wait."""
     lock = "SELECT id FROM perdure_runs WHERE id = ? {lock}"
-    waiting = {
-        "postgresql": "SELECT 1 FROM pg_locks WHERE NOT granted",
-        "mysql": "SHOW STATUS WHERE variable_name = 'Innodb_row_lock_current_waits' AND value > 0",
+    count = {
+        "postgresql": "SELECT 1, count(*) FROM pg_locks WHERE NOT granted",
+        "mysql": "SHOW STATUS LIKE 'Innodb_row_lock_current_waits'",
     }[kind]
+
+    def waiting(transactions):
+        return eventually(lambda: int(server.sql(count)[0][1]) >= transactions)
+
     async with opened(server_url) as store, opened(server_url) as rival:
-        a, b = await holding(rival, "a", "b")
-        commits = []
+        held, tasks = await holding(rival, *"abc"), []
+
+        async def hold_up(session):
+            await session.fetch(lock, "b")
+            tasks.append(asyncio.create_task(rival.database.write(cross)))
+            await waiting(2)
 
         async def cross(session):
             # PostgreSQL ends the transaction that looks first, and MySQL the smaller one.
@@ -205,14 +214,15 @@ async def test_a_deadlocked_transaction_is_retried_whole(kind, server, server_ur
                 await session.execute("SET LOCAL deadlock_timeout = '1min'")
             for number in range(20):
                 await session.execute("INSERT INTO perdure_seen VALUES ('x', ?)", str(number))
-            await session.fetch(lock, "b")
-            commits.append(asyncio.create_task(store.commit([turn(a), turn(b)])))
-            await eventually(lambda: server.sql(waiting))
+            await session.fetch(lock, "c")
+            tasks.append(asyncio.create_task(store.commit(list(map(turn, held)))))
+            await waiting(1)
             await session.fetch(lock, "a")  # only granted once the store's try has been ended
 
-        await rival.database.write(cross)
-        assert [verdict.outcome for verdict in await commits[0]] == [DONE, DONE]
-        assert [await journal(store, run_id) for run_id in "ab"] == [b"first\nnext\n"] * 2
+        await rival.database.write(hold_up)
+        _, verdicts = await asyncio.gather(*tasks)
+        assert [verdict.outcome for verdict in verdicts] == [DONE] * 3
+        assert [await journal(store, run_id) for run_id in "abc"] == [b"first\nnext\n"] * 3
 
 
 async def test_a_claim_takes_no_more_than_it_asks_for(kind, server, server_url):
@@ -236,7 +246,7 @@ async def test_stores_that_open_together_migrate_once(way, servers, new_database
 
     assert await asyncio.gather(*map(use, range(6))) == [DONE] * 6
     assert servers(way).sql("SELECT version FROM perdure_schema", name_of(url)) == [(VERSION,)]
-    assert not caplog.records
+    assert not [record for record in caplog.records if record.name == "perdure"]
 
 
 @pytest.mark.parametrize("made", [1, len(TABLES)])

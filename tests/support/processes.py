@@ -1,7 +1,21 @@
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+from contextlib import ExitStack, closing
+
+from perdure.store.sql.filelock import FileLock
+
+
+def freeze(worker, url):
+    """SIGSTOP, but not inside a write to SQLite, where it would keep the only write lock."""
+    with ExitStack() as stack:
+        if url.startswith("sqlite"):
+            path = f"{url.removeprefix('sqlite:///')}-locks/write"
+            stack.enter_context(closing(FileLock(path, create=False))).acquire()
+        worker.send_signal(signal.SIGSTOP)
+        os.waitpid(worker.pid, os.WUNTRACED)
 
 
 class Processes:

@@ -1,6 +1,7 @@
 """Throwaway database servers on loopback, for tests and benchmarks."""
 
 import asyncio
+import atexit
 import glob
 import itertools
 import os
@@ -12,11 +13,13 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 IS_ROOT = hasattr(os, "geteuid") and os.geteuid() == 0
 PASSWORD = "p@ss/w:rd%"
 ENCODED_PASSWORD = "p%40ss%2Fw%3Ard%25"
+_PORTS_PER_PROCESS = 200
 
 
 class MissingServer(Exception):
@@ -32,11 +35,23 @@ def find_program(*names):
     raise MissingServer(f"{names[0]} is not installed")
 
 
+@cache
+def _own_ports():
+    """A block that no other test process picks from, since this one holds its first port.
+
+    It is below the range that outgoing connections use, so a port is still free after a restart.
+    """
+    for first in range(10_000, 32_000, _PORTS_PER_PROCESS):
+        with suppress(OSError):
+            holder = socket.create_server(("127.0.0.1", first))
+            atexit.register(holder.close)
+            return itertools.cycle(range(first + 1, first + _PORTS_PER_PROCESS))
+    raise OSError("no block of ports is free")
+
+
 def free_port():
-    """Below the range that outgoing connections use, so that it is still free after a restart."""
-    for port in range(10_000 + os.getpid() * 37 % 20_000, 32_000):
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port))
+    for port in itertools.islice(_own_ports(), _PORTS_PER_PROCESS):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise OSError("no port is free")
 
