@@ -1,109 +1,137 @@
-"""Measures Perdure and a baseline in turns, each time in a new process on a new database.
+"""Measures Perdure and its peers in turns, and prints each section as a Markdown table.
 
-A result is the median of the rounds' ratios. The exit code is 1 if a target is missed.
+A ratio says how many times better Perdure's figure is. The exit code is 1 if a target is missed
+or a measurement fails.
 """
 
 import argparse
 import os
 import platform
-import subprocess
 import sys
-from collections.abc import Callable
+import time
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import cache
-from importlib.util import find_spec
-from statistics import median
-from tempfile import TemporaryDirectory, mkdtemp
+from importlib import import_module
 
-from benchmarks.measuring import ROOT, command
-from benchmarks.workloads import BASELINES, WORKLOADS
+from benchmarks.bench import DATABASES, Bench, Failed, NotInstalled, database_maker
+from benchmarks.peers import PEERS
+from benchmarks.table import FAILED, HEADINGS, MISSED, NOT_INSTALLED, Row, figure, print_table
+from benchmarks.workloads import WORKLOADS, workload_rows
+
+# For scripts with a table of their own.
+__all__ = ["database_maker", "figure", "print_table"]
+
+# Each names a function `(bench, kind of database)` that yields rows, and says what it measures.
+OTHER_WORK = {
+    "remote": ("remote.remote", "queued runs, with a client and a worker that use HTTP"),
+    "pipelines": ("pipelines.beside_peers", "`true` steps, as a whole command"),
+    "schedules": (
+        "schedules.aligned",
+        "schedules that are all due at the same instant each second",
+    ),
+    "sleepers": ("sleepers.sleepers", "what sleeping runs cost their worker (Linux only)"),
+    "resume": ("replay.long_runs", "from a new worker's start until a long run answers a signal"),
+    "history": ("history.history", "claims, lists, search and pages with many finished runs"),
+    "startup": ("startup.startup", "an import and a command, each as a whole process"),
+}
+ON_REQUEST = {
+    "long-pipelines": ("pipelines.long", "pipelines of many `true` steps"),
+    "spread-schedules": ("schedules.spread", "schedules that are due evenly over each second"),
+    "idle-schedules": ("schedules.idle", "what daily schedules cost a worker meanwhile"),
+    "agent": ("replay.agents", "resuming a run that passes its whole conversation to each step"),
+    "bloat": ("history.bloat", "an old snapshot on PostgreSQL"),
+    "pruning": ("pruning.pruning", "runs that go on while a big history is pruned"),
+    "rest": ("rest.rest", "durable starts over REST"),
+    "check": ("check.check", "`perdure check`, as a whole command (Linux only)"),
+}
+SECTIONS = OTHER_WORK | ON_REQUEST
+TITLES = {name: workload.title for name, workload in WORKLOADS.items()}
+TITLES |= {name: title for name, (_, title) in SECTIONS.items()}
+ONLY_ON = {"bloat": "postgresql"} | dict.fromkeys(("pipelines", "long-pipelines"), "sqlite")
 
 
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    lines = [f" {' *'[name in ON_REQUEST]}{name:18}{title}" for name, title in TITLES.items()]
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="\n".join(["sections (* only when named):", *lines]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {' '.join(WORKLOADS)}")
-    add("--db", choices=BASELINES, default="sqlite")
-    add("--rounds", type=int, default=3, help="at least 3 (default: 3)")
-    add("--size", type=int, help="runs or steps per measurement, instead of each workload's own")
+    add("sections", nargs="*", metavar="SECTION")
+    add(
+        "--db",
+        action="append",
+        choices=DATABASES,
+        help="repeatable; default: all for the first seven sections, and sqlite for the others",
+    )
+    add("--peers", default=",".join(PEERS), help="some of %(default)s; or none")
+    add("--rounds", type=int, default=3, help="fewer than 3 only show that it works (default: 3)")
+    add("--size", type=int, help="runs or steps per measurement, instead of each section's own")
+    add("--seconds", type=int, default=5, help="per round of schedules or idleness (default: 5)")
     add("--prefill", type=int, default=0, metavar="N", help="finished runs in Perdure's database")
     options = parser.parse_args()
-    if unknown := set(options.workloads) - WORKLOADS.keys():
-        parser.error(f"no workload is named {min(unknown)!r}; use {', '.join(WORKLOADS)}")
-    if options.rounds < 3:
-        parser.error("--rounds must be 3 or more, since single measurements vary too much")
-    if options.prefill < 0 or (options.size is not None and options.size < 1):
-        parser.error("--size must be 1 or more, and --prefill 0 or more")
-    if not find_spec(BASELINES[options.db][0]):
-        parser.error("the baseline is not installed; run `pip install -e '.[bench]'`")
+    options.peers = set(options.peers.split(",")) - {"none"}
+    if unknown := set(options.sections) - TITLES.keys():
+        parser.error(f"no section is named {min(unknown)!r}; use {', '.join(TITLES)}")
+    if unknown := options.peers - PEERS.keys():
+        parser.error(f"no peer is named {min(unknown)!r}; use {', '.join(PEERS)} or none")
+    for name in "rounds", "size", "seconds", "prefill":
+        least, value = int(name != "prefill"), getattr(options, name)
+        if value is not None and value < least:
+            parser.error(f"--{name} must be {least} or more")
     return options
 
 
-def database_maker(kind: str, stack: ExitStack) -> Callable[[], str]:
-    if kind == "sqlite":
-        # In the checkout: the system's temporary folder may be in memory, where syncs are free.
-        folder = stack.enter_context(TemporaryDirectory(prefix=".databases-", dir=ROOT))
-        return lambda: f"sqlite:///{mkdtemp(dir=folder)}/benchmark.db"
-    from tests.support.servers import running_server
-
-    return stack.enter_context(running_server(kind)).new_database
-
-
-def measure(engine: str, workload: str, url: str, size: int) -> float:
-    done = subprocess.run(command(engine, workload, url, size), cwd=ROOT, stdout=subprocess.PIPE)
-    if done.returncode:
-        raise SystemExit(f"{engine} failed at {workload}")
-    return float(done.stdout.split()[-1])
-
-
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def rows_of(bench: Bench, name: str, kinds: list[str] | None) -> Iterator[Row]:
+    if name in WORKLOADS:
+        yield from workload_rows(bench, name, kinds or list(DATABASES))
+        return
+    module, function = SECTIONS[name][0].split(".")
+    for kind in [ONLY_ON[name]] if name in ONLY_ON else kinds or ["sqlite"]:
+        try:
+            for row in getattr(import_module(f"benchmarks.{module}"), function)(bench, kind):
+                yield row._replace(work=f"{DATABASES[kind]}: {row.work}")
+        except ModuleNotFoundError as error:
+            bench.notes[f"{name} needs {error.name}: `pip install -e '.[bench]'`."] = None
+            yield Row(DATABASES[kind], NOT_INSTALLED)
+        except (Failed, NotInstalled) as error:
+            bench.notes[str(error)] = None
+            yield Row(DATABASES[kind], FAILED if isinstance(error, Failed) else NOT_INSTALLED)
 
 
-def print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in [rows[0], ["-" * width for width in widths], *rows[1:]]:
-        print("|", " | ".join(map(str.ljust, row, widths)), "|")
+def print_method(bench: Bench, minutes: float) -> None:
+    versions = [found for name in sorted(bench.used_peers) for found in PEERS[name].versions()]
+    for kind, server in bench.servers.items():
+        asked = "SHOW server_version" if kind == "postgresql" else "SELECT version()"
+        versions.append(f"{DATABASES[kind]} {server.sql(asked)[0][0]}")
+    print(
+        f"Rounds: {bench.rounds}, in {minutes:.1f} minutes. A ratio is how many times better "
+        f"Perdure's figure is.\nPython {platform.python_version()} on {platform.system()} "
+        f"{platform.machine()}, {os.cpu_count()} cores{''.join(f'; {v}' for v in versions)}."
+    )
+    if bench.prefill:
+        print(f"{bench.prefill:,} finished runs were stored beforehand.")
 
 
 def main() -> int:
-    options = parse_options()
-    sides = subject, baseline = ("perdure", options.db), BASELINES[options.db]
-    rows = [["Workload", "Unit", *map(" on ".join, sides), "Ratio", "Range", "Target"]]
-    all_met = True
+    options, rows, began = parse_options(), [], time.monotonic()
     with ExitStack() as stack:
-        new_database = {kind: database_maker(kind, stack) for kind in {subject[1], baseline[1]}}
-
-        @cache
-        def filled(kind: str) -> str:
-            measure("perdure", "throughput", url := new_database[kind](), options.prefill)
-            return url
-
-        for name in options.workloads or WORKLOADS:
-            workload, figures = WORKLOADS[name], {side: [] for side in sides}
-            for number in range(options.rounds):
-                # They take turns at going first, so that a drifting machine favours neither.
-                for engine, kind in reversed(sides) if number % 2 else sides:
-                    is_filled = options.prefill and engine == "perdure" and name != "enqueue"
-                    url = filled(kind) if is_filled else new_database[kind]()
-                    value = measure(engine, name, url, options.size or workload.size)
-                    figures[engine, kind].append(value)
-                    print(f"{name}, {engine} on {kind}: {figure(value)}", file=sys.stderr)
-            ratios = sorted(map(workload.advantage, figures[subject], figures[baseline]))
-            target = getattr(workload, options.db)
-            met = median(ratios) >= target
-            all_met &= met
-            medians = [figure(median(figures[side])) for side in sides]
-            ratio, spread = f"{median(ratios):.2f}x", f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-            verdict = f"{target:g}x, {'met' if met else 'MISSED'}"
-            rows.append([name, workload.unit, *medians, ratio, spread, verdict])
-    print_table(rows)
-    print(
-        f"\nMedians of {options.rounds} rounds; Python {platform.python_version()}, "
-        f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores; "
-        f"{options.prefill:,} finished runs stored beforehand."
-    )
-    return 0 if all_met else 1
+        settings = options.rounds, options.size, options.seconds, options.prefill, options.peers
+        bench = Bench(stack, *settings)
+        for name in options.sections or [*WORKLOADS, *OTHER_WORK]:
+            print(f"### {name}: {TITLES[name]}", flush=True)
+            rows += (section := list(rows_of(bench, name, options.db)))
+            print()
+            print_table([HEADINGS, *section])
+            print("".join(f"\n{note}\n" for note in bench.notes), flush=True)
+            bench.notes.clear()
+        print_method(bench, (time.monotonic() - began) / 60)
+    if verdicts := Counter(row.verdict for row in rows if row.verdict):
+        print(f"Targets: {', '.join(f'{count} {verdict}' for verdict, count in verdicts.items())}.")
+    return any(MISSED in row or FAILED in row for row in rows)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 
 import asyncio
 import inspect
+import json
 import sys
 from importlib import import_module
 
 if __name__ == "__main__":
-    engine, function, url, *sizes = sys.argv[1:]
-    figure = getattr(import_module(f"benchmarks.engines.{engine}"), function)(url, *map(int, sizes))
-    print(asyncio.run(figure) if inspect.iscoroutine(figure) else figure)
+    name, function, url, *sizes = sys.argv[1:]
+    module = import_module(name if "." in name else f"benchmarks.engines.{name}")
+    found = getattr(module, function)(url, *map(int, sizes))
+    print(json.dumps(asyncio.run(found) if inspect.iscoroutine(found) else found))

@@ -1,17 +1,16 @@
 """The time and memory that `perdure check` takes as a whole command. Linux only."""
 
-import argparse
 import asyncio
 import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Iterator
+from functools import partial
 
-from benchmarks.__main__ import database_maker
+from benchmarks.bench import Bench, measure
 from benchmarks.measuring import ROOT, Stopwatch, expect
-from benchmarks.workloads import BASELINES
+from benchmarks.table import Row, alone
 from perdure import Client, activity, workflow
 
 STEPS = 10
@@ -39,33 +38,20 @@ async def add_runs(url: str, runs: int) -> None:
             await asyncio.sleep(0.2)
 
 
-def measure(url: str, runs: int) -> float:
+def cost(url: str, runs: int) -> dict[str, float]:
     command = [sys.executable, "-m", "perdure", "--db", url, "check", "--json"]
     command += ["--import-workflows", "benchmarks.check"]
     with Stopwatch() as watch, subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as check:
         report, (_, _, usage) = json.load(check.stdout), os.wait4(check.pid, 0)
     expect("the number of fine runs", report["fine"], runs)
-    print(f"{runs:,} runs of {STEPS} steps: {watch.seconds:.2f}s, {usage.ru_maxrss / 1000:.0f} MB")
-    return watch.seconds
+    return {"seconds": watch.seconds, "megabytes": usage.ru_maxrss / 1000}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.check", description=__doc__)
-    parser.add_argument("--db", choices=BASELINES, default="sqlite")
-    parser.add_argument("--runs", type=int, default=10_000)
-    options = parser.parse_args()
-    with ExitStack() as stack, ProcessPoolExecutor(1) as other:
-        url, stored = database_maker(options.db, stack)(), 0
-        for runs in options.runs // 10, options.runs:
-            # Elsewhere, since a child's peak memory starts from that of its parent.
-            other.submit(fill, url, runs - stored).result()
-            seconds, stored = measure(url, runs), runs
-    return 0 if seconds < MOST_SECONDS_PER_RUN * options.runs else 1
-
-
-def fill(url: str, runs: int) -> None:
-    asyncio.run(add_runs(url, runs))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def check(bench: Bench, kind: str) -> Iterator[Row]:
+    url, many, stored = bench.new_database(kind), bench.size or 10_000, 0
+    for runs in max(many // 10, 1), many:
+        measure(__name__, "add_runs", url, runs - stored)
+        (found,), stored = bench.in_turns(partial(measure, __name__, "cost", url, runs)), runs
+        work, limit = f"{runs:,} runs of {STEPS} steps", MOST_SECONDS_PER_RUN * runs
+        yield alone(work, "s", found["seconds"], limit if runs == many else None)
+        yield alone(f"{work}, peak memory", "MB", found["megabytes"])

@@ -1,24 +1,23 @@
-"""What a big history, and on PostgreSQL an old snapshot, cost a claim, a poll and a first page."""
+"""What a big history, and on PostgreSQL an old snapshot, cost claims, lists, search and pages."""
 
-import argparse
-import asyncio
-import sqlite3
-import statistics
-import tempfile
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from functools import partial
+from uuid import uuid4
 
-from benchmarks.measuring import Stopwatch, expect
+from benchmarks.bench import Bench, measure
+from benchmarks.measuring import Stopwatch, expect, kind_of
+from benchmarks.table import Row, compared
 from perdure.model.records import RunFilter, lane_id
 from perdure.model.status import Status
-from perdure.store.interface import Store
-from perdure.store.sql.schema import RUNS
-from tests.store.helpers import LANE, OFFER, WORKER, claim, name_of, opened, start, turn
-from tests.support.servers import running_server
+from perdure.store.sql.schema import RUNS, search_term
+from tests.store.helpers import LANE, OFFER, WORKER, claim, opened, start, turn
 
-SAMPLES = 200
+SAMPLES = 50
 CHUNK = 100_000
+FEW = 1000
+SEARCHES = {"search that a tenth match": "7", "search that the oldest matches": "first"}
 Sql = Callable[[str], object]
 
 
@@ -39,47 +38,77 @@ def fill(sql: Sql, finished: int, sleeping: int, concat: str = "CONCAT('old ', n
             sql(f"INSERT INTO perdure_journal SELECT {concat}, 0, '{'x' * 200}' {source}")
 
 
-async def measure(store: Store, label: str) -> dict[str, float]:
-    """The median seconds of each call, with one run to claim."""
-    times: dict[str, list[float]] = {}
-
-    async def timed(name: str, call: Awaitable):
-        with Stopwatch() as watch:
-            result = await call
-        times.setdefault(name, []).append(watch.seconds)
-        return result
-
-    for number in range(SAMPLES):
-        await store.commit([start(f"{label} {number}", at=store.now(), due_at=store.now())])
-        await timed("poll", store.poll(WORKER, OFFER))
-        (held,) = await timed("claim", claim(store))
-        await store.commit([turn(held, status=Status.SUCCESS)])
-        page = await timed("first page", store.list_runs(RunFilter(limit=50)))
-        expect("the newest run", page[0].run_id, held.run_id)
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
-
-
-def report(title: str, found: dict[str, float], base: dict[str, float]) -> None:
-    ratios = (
-        f"{name} {found[name] / base[name]:.1f}x ({found[name] * 1e3:.2f} ms)" for name in base
-    )
-    print(f"{title}: {', '.join(ratios)}", flush=True)
-
-
-async def big_history(url: str, sql: Sql, runs: int) -> None:
+async def add_first_run(url: str) -> None:
+    """Which makes the tables, and the lane that the filled-in runs are on."""
     async with opened(url) as store:
-        base = await measure(store, "empty")
-        concat = {"concat": "'old ' || n"} if url.startswith("sqlite") else {}
-        await asyncio.to_thread(fill, sql, runs, runs // 10, **concat)
-        title = f"{runs:,} finished and {runs // 10:,} sleeping runs"
-        report(title, await measure(store, "full"), base)
+        await store.commit([start("first of its lane")])
+        await store.commit([turn(held, status=Status.SUCCESS) for held in await claim(store)])
 
 
-async def bloat(url: str, sql: Sql, claims: int) -> None:
+def add_history(bench: Bench, url: str, finished: int, sleeping: int) -> None:
+    measure(__name__, "add_first_run", url)
+    concat = {"concat": "'old ' || n"} if kind_of(url) == "sqlite" else {}
+    fill(partial(bench.sql, url), finished, sleeping, **concat)
+
+
+def searchable_history(bench: Bench, kind: str, runs: int) -> str:
+    url = bench.new_database(kind)
+    measure("benchmarks.pages", "add_runs", url)
+    add_history(bench, url, runs, runs // 10)
+    # More than the dashboard's overview looks at fall within its period.
+    hour_ago = int(time.time() - 3600) * 10**6
+    recent = f"created_at BETWEEN {runs - 20_000} AND {runs}"
+    bench.sql(url, f"UPDATE perdure_runs SET created_at = created_at + {hour_ago} WHERE {recent}")
+    common, rare = (f"'{search_term('customer', value)}'" for value in SEARCHES.values())
+    term = f"CASE WHEN id = 'old 0' THEN {rare} WHEN created_at % 10 = 1 THEN {common} ELSE id END"
+    found = f"SELECT id, 'customer', {term}, created_at FROM perdure_runs WHERE id LIKE 'old %'"
+    bench.sql(url, f"INSERT INTO perdure_search {found}")
+    return url
+
+
+async def store_times(url: str, *searches: str) -> dict[str, float]:
+    """The median milliseconds of each call, with one run to claim."""
+    watches = defaultdict(Stopwatch)
+    async with opened(url) as store:
+        for _ in range(SAMPLES):
+            await store.commit([start(uuid4().hex, at=store.now(), due_at=store.now())])
+            with watches["poll"]:
+                await store.poll(WORKER, OFFER)
+            with watches["claim"]:
+                (held,) = await claim(store)
+            await store.commit([turn(held, status=Status.SUCCESS)])
+            with watches["list"]:
+                page = await store.list_runs(RunFilter(limit=50))
+            expect("the newest run", page[0].run_id, held.run_id)
+            for name in searches:
+                wanted = RunFilter(search={"customer": SEARCHES[name]}, limit=50)
+                with watches[name]:
+                    page = await store.list_runs(wanted)
+                expect(f"whether the {name} found runs", bool(page), True)
+    return {name: watch.median_ms() for name, watch in watches.items()}
+
+
+async def all_times(url: str) -> dict[str, float]:
+    from benchmarks.pages import page_times
+
+    return await store_times(url, *SEARCHES) | await page_times(url)
+
+
+def history(bench: Bench, kind: str) -> Iterator[Row]:
+    many = max(bench.size or 1_000_000, FEW)
+    urls = [searchable_history(bench, kind, runs) for runs in (many, FEW)]
+    big, small = bench.in_turns(*(partial(measure, __name__, "all_times", url) for url in urls))
+    if big.problem:
+        yield Row(f"{many:,} runs", big.problem)
+        return
+    for name in big.values[0]:
+        yield compared(f"{many:,} runs, {name}", "ms", big[name], f"{FEW:,} runs", small[name], 0.5)
+
+
+async def times_under_snapshot(url: str, claims: int) -> dict[str, float]:
     import asyncpg
 
     async with opened(url) as store:
-        base = await measure(store, "empty")
         reader = await asyncpg.connect(url)
         await reader.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT FROM perdure_runs")
         for first in range(0, claims, 250):
@@ -88,43 +117,17 @@ async def bloat(url: str, sql: Sql, claims: int) -> None:
             await store.commit(
                 [turn(held, status=Status.SUCCESS) for held in await claim(store, 250)]
             )
-        report(f"a snapshot held through {claims:,} claims", await measure(store, "held"), base)
-        await reader.close()
-        sql("VACUUM")
-        report("after its release and a vacuum", await measure(store, "vacuumed"), base)
+    times = await store_times(url)
+    await reader.close()
+    return times
 
 
-def on_sqlite(path: str, statement: str) -> None:
-    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
-        connection.execute(statement)
-
-
-def history_options(module: str, description: str | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
-    parser.add_argument("--db", choices=["sqlite", "postgresql", "mysql"], default="sqlite")
-    parser.add_argument("--runs", type=int, default=1_000_000, help="finished runs to add")
-    return parser.parse_args()
-
-
-@contextmanager
-def database(kind: str) -> Iterator[tuple[str, Sql]]:
-    """The URL of an empty database, and a way to run SQL on it."""
-    if kind == "sqlite":
-        with tempfile.TemporaryDirectory() as folder:
-            yield f"sqlite:///{folder}/perdure.db", partial(on_sqlite, f"{folder}/perdure.db")
-    else:
-        with running_server(kind) as server:
-            yield (url := server.new_database()), partial(server.sql, database=name_of(url))
-
-
-def main() -> None:
-    options = history_options("history", __doc__)
-    with database(options.db) as (url, sql):
-        asyncio.run(big_history(url, sql, options.runs))
-    if options.db == "postgresql":
-        with database(options.db) as (url, sql):
-            asyncio.run(bloat(url, sql, options.runs // 10))
-
-
-if __name__ == "__main__":
-    main()
+def bloat(bench: Bench, kind: str) -> Iterator[Row]:
+    url, claims = bench.new_database(kind), bench.size or 100_000
+    empty = bench.once(partial(measure, __name__, "store_times", url))
+    held = bench.once(partial(measure, __name__, "times_under_snapshot", url, claims))
+    bench.sql(url, "VACUUM")
+    vacuumed = bench.once(partial(measure, __name__, "store_times", url))
+    for when, times in (f"held through {claims:,} claims", held), ("after a vacuum", vacuumed):
+        for name in "poll", "claim", "list":
+            yield compared(f"{name}, {when}", "ms", times[name], "an empty database", empty[name])

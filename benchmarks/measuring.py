@@ -1,15 +1,19 @@
 """Timing and checks that all engines share."""
 
+import asyncio
+import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from statistics import median
 
 ROOT = Path(__file__).parent.parent
 STEPS = 3
+IN_FLIGHT = 200
 WARM_UP_RUNS = 5
 # How long a run has been waiting when its signal comes.
 SETTLE_SECONDS = 0.02
@@ -37,17 +41,62 @@ def expect_chains(results: list[int], runs: int) -> None:
 
 
 class Stopwatch:
+    """Each `with` block is a lap, and `seconds` is the latest."""
+
+    def __init__(self) -> None:
+        self._laps: list[float] = []
+
     def __enter__(self) -> "Stopwatch":
         self._began = time.perf_counter()
         return self
 
     def __exit__(self, *_: object) -> None:
         self.seconds = time.perf_counter() - self._began
+        self._laps.append(self.seconds)
+
+    def median_ms(self) -> float:
+        return median(self._laps) * 1000
 
 
-def command(engine: str, function: str, *arguments: object) -> list[str]:
-    """Calls one of an engine's functions in a new process. Run it in `ROOT`."""
-    return [sys.executable, "-m", "benchmarks.call", engine, function, *map(str, arguments)]
+async def in_flight(call: Callable[[int], Awaitable], size: int, at_once: int = IN_FLIGHT) -> list:
+    """The results of `call(0)` to `call(size - 1)`."""
+    results, left = [None] * size, iter(range(size))
+
+    async def caller() -> None:
+        for x in left:
+            results[x] = await call(x)
+
+    await asyncio.gather(*(caller() for _ in range(at_once)))
+    return results
+
+
+def resident_megabytes(pid: int) -> float:
+    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of the threads that are alive, to the nanosecond; clock ticks are too coarse for this."""
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
+
+async def idle_costs(pid: int, megabytes_before: float, windows: int, seconds: int) -> list[dict]:
+    """A process's growth in memory and its share of a core, in each window of time. Linux only."""
+    await asyncio.sleep(2)  # a worker polls faster for a moment after work
+    costs = []
+    for _ in range(windows):
+        spent = cpu_seconds(pid)
+        with Stopwatch() as watch:
+            await asyncio.sleep(seconds)
+        cpu = 100 * (cpu_seconds(pid) - spent) / watch.seconds
+        costs.append({"cpu": cpu, "megabytes": resident_megabytes(pid) - megabytes_before})
+    return costs
+
+
+def command(module: str, function: str, *arguments: object) -> list[str]:
+    """Calls a function of an engine, or of a module named in full, in a new process in `ROOT`."""
+    return [sys.executable, "-m", "benchmarks.call", module, function, *map(str, arguments)]
 
 
 @contextmanager

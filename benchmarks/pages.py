@@ -1,18 +1,16 @@
-"""How long the dashboard's pages take with a big history, a long run and a big graph."""
+"""How long the dashboard's pages take, those of a long run and a big graph among them."""
 
 import asyncio
-import statistics
-import time
+from collections import defaultdict
 
-import httpx
+import aiohttp
 
-from benchmarks.history import Sql, database, fill, history_options
 from benchmarks.measuring import Stopwatch, expect
 from perdure import Client, SpecBuilder, Worker, activity, workflow
-from tests.store.helpers import LANE, opened, start
+from tests.store.helpers import LANE
 from tests.support.api import local_server
 
-SAMPLES = 11
+SAMPLES = 5
 PAGES = (
     *("", "runs", "runs?status=FAILED", "runs?q=customer%3D7"),
     *(f"runs?name={LANE.name}&status={status}" for status in ("FAILED", "SUCCESS")),
@@ -50,33 +48,14 @@ async def add_runs(url: str) -> None:
             await client.get_workflow_result(await client.trigger_schedule(name))
 
 
-async def measure(url: str, sql: Sql, runs: int) -> None:
-    await add_runs(url)
-    async with opened(url) as store:
-        await store.commit([start("first of its lane")])
-    concat = {"concat": "'old ' || n"} if url.startswith("sqlite") else {}
-    await asyncio.to_thread(fill, sql, runs, runs // 10, **concat)
-    # More than the overview looks at fall within its period.
-    hour_ago = int(time.time() - 3600) * 10**6
-    recent = f"created_at BETWEEN {runs - 20_000} AND {runs}"
-    sql(f"UPDATE perdure_runs SET created_at = created_at + {hour_ago} WHERE {recent}")
-    async with local_server(url) as server, httpx.AsyncClient(trust_env=False, timeout=60) as http:
-        for page in PAGES:
-            path, seconds = f"/ui/{page}".removesuffix("/"), []
+async def page_times(url: str) -> dict[str, float]:
+    """The median milliseconds of each."""
+    watches = defaultdict(Stopwatch)
+    async with local_server(url) as server, aiohttp.ClientSession() as http:
+        for path in (f"/ui/{page}".removesuffix("/") for page in PAGES):
             for _ in range(SAMPLES):
-                with Stopwatch() as watch:
-                    response = await http.get(server + path)
-                expect(f"the status of {path}", response.status_code, 200)
-                seconds.append(watch.seconds)
-            size = len(response.content) // 1000
-            print(f"{statistics.median(seconds) * 1e3:6.1f} ms {size:4} kB  {path}", flush=True)
-
-
-def main() -> None:
-    options = history_options("pages", __doc__)
-    with database(options.db) as (url, sql):
-        asyncio.run(measure(url, sql, options.runs))
-
-
-if __name__ == "__main__":
-    main()
+                with watches[path]:
+                    response = await http.get(server + path, allow_redirects=False)
+                    await response.read()
+                expect(f"the status of {path}", response.status, 200)
+    return {f"`{path}`": watch.median_ms() for path, watch in watches.items()}

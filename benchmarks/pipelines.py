@@ -1,97 +1,65 @@
-"""Pipelines of `true` steps, timed as whole commands: beside flowa, and as they grow."""
+"""Pipelines of `true` steps, timed as whole commands: beside flowa and doit, and as they grow."""
 
-import argparse
-import os
-import resource
-import shutil
-import statistics
-import subprocess
 import sys
-import tempfile
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from benchmarks.measuring import Stopwatch, expect
+from benchmarks.bench import Bench, Failed
+from benchmarks.commands import PERDURE, timed_command
+from benchmarks.table import Row, alone, compared
 
 SHAPES = ("chained", "wide")
-LEAST_SPEED_UP = 5
+AT_ONCE = 4
+COMMANDS = {
+    "perdure": [*PERDURE, "run", "p.yaml"],
+    "flowa": ["flowa", "run", "p.yaml"],
+    "doit": [sys.executable, "-m", "doit", f"--process={AT_ONCE}", "--parallel-type=thread"],
+}
+BASELINES = {"flowa": ("flowa", 5), "doit": ("doit, which keeps no history", None)}
 
 
-def pipeline(shape: str, steps: int) -> str:
-    lines = [f"name: {shape}", "max_parallel: 4", "steps:"]
+def write_pipeline(folder: Path, shape: str, steps: int) -> None:
+    yaml, dodo = [f"name: {shape}", f"max_parallel: {AT_ONCE}", "steps:"], []
     for n in range(steps):
-        lines += [f"  - name: s{n}", '    run: "true"']
-        lines += [f"    depends_on: s{n - 1}"] * (shape == "chained" and n > 0)
-    return "\n".join(lines) + "\n"
+        after = [f"s{n - 1}"] * (shape == "chained" and n > 0)
+        yaml += [f"  - name: s{n}", '    run: "true"', *(f"    depends_on: {s}" for s in after)]
+        dodo.append(f"def task_s{n}(): return dict(actions=['true'], task_dep={after})")
+    for name, lines in ("p.yaml", yaml), ("dodo.py", dodo):
+        (folder / name).write_text("\n".join(lines) + "\n")
 
 
-def cpu_of_children() -> float:
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+def seconds(bench: Bench, cache: str, program: str, shape: str, steps: int) -> float:
+    """In a new folder, and so with a new database."""
+    bench.require(program)
+    write_pipeline(folder := Path(bench.new_folder()), shape, steps)
+    took, said = timed_command(COMMANDS[program], folder, cache)
+    ran = said.count(".  s") if program == "doit" else len([*folder.rglob("s*.log")])
+    if ran != steps or "FAILED" in said or "SKIPPED" in said:
+        raise Failed(f"{program} did not run all {steps} steps: {said[-2000:]}")
+    return took
 
 
-def measure(program: list[str], shape: str, steps: int, scratch: str) -> tuple[float, float]:
-    """Seconds on the clock and of CPU, in a new folder and so with a new database."""
-    # Both get a cache of compiled modules, as after an installation.
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("PERDURE_", "FLOWA_"))}
-    env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{scratch}/compiled"}
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        Path(folder, "p.yaml").write_text(pipeline(shape, steps))
-        cpu = cpu_of_children()
-        with Stopwatch() as watch:
-            done = subprocess.run(
-                [*program, "run", "p.yaml"], cwd=folder, env=env, capture_output=True, text=True
-            )
-        cpu, said = cpu_of_children() - cpu, done.stdout + done.stderr
-        if done.returncode or "FAILED" in said or "SKIPPED" in said:
-            raise SystemExit(f"{program[-1]} failed:\n{said[-2000:]}")
-        expect("the number of steps' logs", len([*Path(folder).rglob("s*.log")]), steps)
-    return watch.seconds, cpu
+def warmed_up(bench: Bench, programs: list[str]) -> partial:
+    timed = partial(seconds, bench, bench.new_folder())
+    for program in programs:
+        bench.once(partial(timed, program, "wide", 1))
+    return timed
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.pipelines", description=__doc__)
-    parser.add_argument("--flowa", default=shutil.which("flowa"), help="default: from PATH")
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--many", type=int, default=10_000, help="0 leaves this part out")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--folder", default=".", help="on the disk to measure")
-    options = parser.parse_args()
-    programs = {"perdure": [sys.executable, "-m", "perdure"]}
-    if options.flowa:
-        programs["flowa"] = [os.path.abspath(shutil.which(options.flowa) or options.flowa)]
-    else:
-        print("flowa is left out; install flowa-core and pass --flowa.", file=sys.stderr)
-
-    print("| Shape | Program | Steps | Median seconds | Range | CPU seconds | Ratio |")
-    print("|---|---|---|---|---|---|---|")
-
-    def row(
-        shape: str, name: str, steps: int, times: list[tuple[float, float]], ratio: str
-    ) -> None:
-        clock, cpu = zip(*times, strict=True)
-        figures = f"{statistics.median(clock):.2f} | {min(clock):.2f} to {max(clock):.2f}"
-        cells = f"{shape} | {name} | {steps:,} | {figures} | {statistics.median(cpu):.2f} | {ratio}"
-        print(f"| {cells} |", flush=True)
-
-    folder = os.path.abspath(options.folder)
-    with tempfile.TemporaryDirectory(prefix=".databases-", dir=folder) as scratch:
-        for program in programs.values():
-            measure(program, "wide", 1, scratch)
-        for shape in SHAPES:
-            times: dict[str, list[tuple[float, float]]] = {name: [] for name in programs}
-            for _ in range(options.rounds):
-                for name, program in programs.items():
-                    times[name].append(measure(program, shape, options.steps, scratch))
-            medians = {name: statistics.median(t for t, _ in times[name]) for name in programs}
-            row(shape, "perdure", options.steps, times["perdure"], "")
-            if options.flowa:
-                ratio = f"{medians['flowa'] / medians['perdure']:.1f}x (target: {LEAST_SPEED_UP}x)"
-                row(shape, "flowa", options.steps, times["flowa"], ratio)
-            if options.many:
-                many = measure(programs["perdure"], shape, options.many, scratch)
-                linear = options.many / options.steps
-                ratio = f"{many[0] / medians['perdure']:.1f}x (at most {linear:.0f}x)"
-                row(shape, "perdure", options.many, [many], ratio)
+def beside_peers(bench: Bench, _: str) -> Iterator[Row]:
+    steps, peers = bench.size or 200, bench.chosen(*BASELINES)
+    timed = warmed_up(bench, programs := ["perdure", *peers])
+    for shape in SHAPES:
+        ours, *others = bench.in_turns(*(partial(timed, p, shape, steps) for p in programs))
+        if not others:
+            yield alone(f"{steps:,} {shape}", "s", ours)
+        for peer, theirs in zip(peers, others, strict=True):
+            title, target = BASELINES[peer]
+            yield compared(f"{steps:,} {shape}", "s", ours, title, theirs, target)
 
 
-if __name__ == "__main__":
-    main()
+def long(bench: Bench, _: str) -> Iterator[Row]:
+    steps, timed = bench.size or 10_000, warmed_up(bench, ["perdure"])
+    for shape in SHAPES:
+        yield alone(f"{steps:,} {shape}", "s", bench.once(partial(timed, "perdure", shape, steps)))

@@ -1,37 +1,35 @@
 """Lateness of many schedules beside APScheduler, and the cost of idle ones.
 
-    python -m benchmarks.schedules [--schedules 1000] [--seconds 10] [--rounds 3] [--db KIND]
-
-Every schedule ticks each second: all at once ("aligned") or evenly ("spread"). Lateness is from a
-tick's time to the first line of its job. APScheduler keeps its jobs in memory and records nothing.
-Each figure is the median of the rounds, which take turns and each have a process of their own.
+Lateness is from a tick's time to the first line of its job. APScheduler keeps its jobs in memory
+and records nothing.
 """
 
-import argparse
 import asyncio
-import json
 import math
+import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
-from itertools import count
+from functools import partial
 
-from benchmarks.measuring import ROOT, expect
+from benchmarks.bench import Bench, measure
+from benchmarks.measuring import expect, idle_costs
+from benchmarks.table import MET, MISSED, Row, alone, compared
 from perdure import Client, Worker, activity
 
 WARM_UP_SECONDS = 2
-IDLE_SCHEDULES = 10_000
+FIGURES = {
+    "p99": ("p99 lateness", "ms"),
+    "p50": ("median lateness", "ms"),
+    "cpu": ("CPU per tick", "µs"),
+}
 
 
 class Tally:
     """Takes each schedule's nth call for its nth tick, so a lost tick shows as a second's delay."""
 
-    def __init__(self, schedules: int, seconds: int, is_spread: bool, lead: float) -> None:
+    def __init__(self, schedules: int, seconds: int, is_spread: int, lead: float) -> None:
         begin = math.ceil(time.time() + lead)
         self.firsts = [begin + is_spread * n / schedules for n in range(schedules)]
         self.calls: list[list[float]] = [[] for _ in range(schedules)]
@@ -59,14 +57,16 @@ class Tally:
         ]
         expect("whether a tick came early", min(late) < -0.001, False)
         return {
-            "p50 ms": statistics.median(late) * 1000,
-            "p99 ms": statistics.quantiles(late, n=100)[-1] * 1000,
+            "p50": statistics.median(late) * 1000,
+            "p99": sorted(late)[math.ceil(0.99 * len(late)) - 1] * 1000,
             "lost": sum(max(self.ticks - len(calls), 0) for calls in self.calls),
-            "CPU us/tick": cpu / len(late) * 1e6,
+            "cpu": cpu / len(late) * 1e6,
         }
 
 
-async def perdure(url: str, tally: Tally) -> dict[str, float]:
+async def perdure(url: str, schedules: int, seconds: int, is_spread: int) -> dict[str, float]:
+    tally = Tally(schedules, seconds, is_spread, lead=1 + schedules / 300)
+
     @activity
     async def job(number: int) -> None:
         await tally.job(number)
@@ -79,9 +79,10 @@ async def perdure(url: str, tally: Tally) -> dict[str, float]:
         return await tally.measure()
 
 
-async def apscheduler(_: str, tally: Tally) -> dict[str, float]:
+async def apscheduler(_: str, schedules: int, seconds: int, is_spread: int) -> dict[str, float]:
     from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
+    tally = Tally(schedules, seconds, is_spread, lead=1)
     scheduler = AsyncIOScheduler(timezone=UTC)
     for number, first in tally.starts():
         scheduler.add_job(tally.job, "interval", [number], seconds=1, start_date=first)
@@ -94,74 +95,47 @@ async def apscheduler(_: str, tally: Tally) -> dict[str, float]:
         scheduler.shutdown()
 
 
-async def idle(url: str, seconds: int) -> dict[str, float]:
+async def idle_worker(url: str, schedules: int, windows: int, seconds: int) -> list[dict]:
     @activity
     async def job(number: int) -> None: ...
 
     async with Client(url) as client:
-        for number in range(IDLE_SCHEDULES):
+        for number in range(schedules):
             await client.schedule_workflow(job, None, {"number": number}, interval=86_400)
     async with Worker(url):
-        await asyncio.sleep(WARM_UP_SECONDS)
-        cpu = time.process_time()
-        await asyncio.sleep(seconds)
-        return {"CPU %": (time.process_time() - cpu) / seconds * 100}
+        return await idle_costs(os.getpid(), 0, windows, seconds)
 
 
-@contextmanager
-def databases(kind: str) -> Iterator[Iterator[str]]:
-    with ExitStack() as stack:
-        if kind == "sqlite":
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            yield (f"sqlite:///{folder}/{number}.db" for number in count())
-        else:
-            from tests.support.servers import running_server
+def lateness(bench: Bench, kind: str, is_spread: bool) -> Iterator[Row]:
+    count = bench.size or 1000
+    sizes = count, bench.seconds, int(is_spread)
 
-            server = stack.enter_context(running_server(kind, durable=True))
-            yield (server.new_database() for _ in count())
+    def peer(name: str) -> dict[str, float]:
+        bench.require(name)
+        return measure(__name__, name, "in memory", *sizes)
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    for name, default in ("schedules", 1000), ("seconds", 10), ("rounds", 3):
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--db", choices=["sqlite", "postgresql", "mysql"], default="sqlite")
-    parser.add_argument("--case", nargs=3, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.case:
-        shape, engine, url = options.case
-        if shape == "idle":
-            work = idle(url, options.seconds)
-        else:
-            lead = 1 + options.schedules / 200 if engine == "perdure" else 2
-            tally = Tally(options.schedules, options.seconds, shape == "spread", lead)
-            work = {"perdure": perdure, "apscheduler": apscheduler}[engine](url, tally)
-        print(json.dumps(asyncio.run(work)))
-        return
-
-    cases = [(s, e) for s in ("aligned", "spread") for e in ("perdure", "apscheduler")]
-    rounds: dict[tuple[str, str], list[dict[str, float]]] = {}
-    with databases(options.db) as urls:
-        for case in [*cases * options.rounds, ("idle", "perdure")]:
-            command = [
-                sys.executable,
-                "-m",
-                __spec__.name,
-                *sys.argv[1:],
-                "--case",
-                *case,
-                next(urls),
-            ]
-            rounds.setdefault(case, []).append(
-                json.loads(subprocess.check_output(command, cwd=ROOT))
-            )
-    for (shape, engine), found in rounds.items():
-        figures = (
-            f"{name} {(sum if name == 'lost' else statistics.median)([r[name] for r in found]):.4g}"
-            for name in found[0]
-        )
-        print(f"{shape:8}{engine:12}", ", ".join(figures))
+    ours, *peers = bench.in_turns(
+        partial(bench.on_new_database, __name__, "perdure", kind, *sizes),
+        *(partial(peer, name) for name in bench.chosen("apscheduler")),
+    )
+    for name, (work, unit) in FIGURES.items():
+        target = 0.25 if name == "p99" and not is_spread else None
+        if not peers:
+            yield alone(f"{count:,}, {work}", unit, ours[name])
+        for theirs in peers:
+            baseline = "APScheduler, in memory"
+            yield compared(f"{count:,}, {work}", unit, ours[name], baseline, theirs[name], target)
+    if not ours.problem:
+        lost = sum(ours["lost"].values)
+        verdict = MISSED if lost else MET
+        yield Row(f"{count:,}, ticks lost in all rounds", f"{lost:,}", target="0", verdict=verdict)
 
 
-if __name__ == "__main__":
-    main()
+aligned = partial(lateness, is_spread=False)
+spread = partial(lateness, is_spread=True)
+
+
+def idle(bench: Bench, kind: str) -> Iterator[Row]:
+    sizes = bench.size or 10_000, bench.rounds, bench.seconds
+    costs = bench.once(partial(bench.on_new_database, __name__, "idle_worker", kind, *sizes))
+    yield alone(f"{sizes[0]:,}, CPU", "% of a core", costs["cpu"])

@@ -1,12 +1,12 @@
 """DBOS at its fastest: the API, the thread counts and the polling that suit each workload."""
 
 import asyncio
+import os
 import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from statistics import median
 
 import sqlalchemy
 import uvloop
@@ -21,14 +21,20 @@ from benchmarks.measuring import (
     Stopwatch,
     expect,
     expect_chains,
+    idle_costs,
+    in_flight,
     kind_of,
+    resident_megabytes,
     worker_process,
 )
 
 # More threads than these only contend for the interpreter and for SQLite's write lock.
 THREADS = {"sqlite": 1, "postgresql": 3}
 FANOUT_THREADS = 2
-POLL_SECONDS = 0.01
+# For a queue, polls that come more often, a second starting thread and a cap on the worker's
+# concurrency each take more from the runs than they give.
+QUEUE_POLL_SECONDS = 0.1
+RESULT_POLL_SECONDS = 0.02
 # On SQLite, DBOS polls for signals; this is the shortest pause that it allows.
 SIGNAL_POLL_SECONDS = 0.001
 QUEUED = {"workflow_name": "in_sequence", "queue_name": "benchmark"}
@@ -59,6 +65,13 @@ async def at_once(steps):
 @DBOS.workflow()
 def signalled():
     return DBOS.recv("go") + 1
+
+
+@DBOS.workflow()
+async def sleeper(x):
+    x = await add_one_async(x)
+    await DBOS.sleep_async(30 * 86_400)
+    return x
 
 
 @sqlalchemy.event.listens_for(sqlalchemy.Pool, "connect")
@@ -122,14 +135,13 @@ def throughput(url, size):
 
 
 def latency(url, size):
-    results, seconds = [], []
+    results, watch = [], Stopwatch()
     with launched(url):
         for x in range(size):
-            with Stopwatch() as watch:
+            with watch:
                 results.append(in_sequence(x))
-            seconds.append(watch.seconds)
     expect_chains(results, size)
-    return median(seconds) * 1000
+    return watch.median_ms()
 
 
 def chain(url, size):
@@ -152,17 +164,16 @@ def fanout(url, size):
 
 
 def signal(url, size):
-    seconds = []
+    watch = Stopwatch()
     with launched(url, notification_listener_polling_interval_sec=SIGNAL_POLL_SECONDS):
         for x in range(size):
             handle = DBOS.start_workflow(signalled)
             time.sleep(SETTLE_SECONDS)
-            with Stopwatch() as watch:
+            with watch:
                 DBOS.send(handle.workflow_id, x, "go")
                 result = handle.get_result()
             expect("the result", result, x + 1)
-            seconds.append(watch.seconds)
-    return median(seconds) * 1000
+    return watch.median_ms()
 
 
 def enqueue(url, size):
@@ -177,8 +188,8 @@ def enqueue(url, size):
 
 def queued(url, size):
     def run_all(count):
-        handles = for_each(url, lambda x: client.enqueue(QUEUED, x), range(count))
-        return [handle.get_result(polling_interval_sec=POLL_SECONDS) for handle in handles]
+        handles = [client.enqueue(QUEUED, x) for x in range(count)]
+        return [handle.get_result(polling_interval_sec=RESULT_POLL_SECONDS) for handle in handles]
 
     with worker_process("dbos", url), connected(url) as client:
         run_all(WARM_UP_RUNS)
@@ -188,8 +199,23 @@ def queued(url, size):
     return size / watch.seconds
 
 
+def sleepers(url, size, windows, seconds):
+    async def watched():
+        before = resident_megabytes(os.getpid())
+        handles = await in_flight(lambda x: DBOS.start_workflow_async(sleeper, x), size, 4)
+        while len(await DBOS.list_workflow_steps_async(handles[-1].workflow_id)) < 2:
+            await asyncio.sleep(0.1)
+        costs = await idle_costs(os.getpid(), before, windows, seconds)
+        asleep = await DBOS.list_workflows_async(status="PENDING")
+        expect("the number of sleeping runs", len(asleep), size)
+        return costs
+
+    with launched(url):
+        return uvloop.new_event_loop().run_until_complete(watched())
+
+
 def serve(url):
     with launched(url, THREADS[kind_of(url)]):
-        DBOS.register_queue(QUEUED["queue_name"], polling_interval_sec=POLL_SECONDS)
+        DBOS.register_queue(QUEUED["queue_name"], polling_interval_sec=QUEUE_POLL_SECONDS)
         print(READY, flush=True)
         threading.Event().wait()

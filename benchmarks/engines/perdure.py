@@ -2,10 +2,10 @@
 
 import asyncio
 from contextlib import asynccontextmanager
-from statistics import median
 
 from benchmarks.measuring import (
     DURABLE,
+    IN_FLIGHT,  # noqa: F401
     READY,
     SETTLE_SECONDS,
     STEPS,
@@ -13,14 +13,13 @@ from benchmarks.measuring import (
     Stopwatch,
     expect,
     expect_chains,
+    in_flight,
     kind_of,
     worker_process,
 )
 from perdure import Client, Worker, WorkflowContext, activity, workflow
 from perdure.store.link import Link
 from perdure.store.url import parse_url
-
-IN_FLIGHT = 200
 
 
 @activity
@@ -74,14 +73,7 @@ async def warm_client(url, *, with_worker=True):
 
 async def for_each(call, size):
     """The results of `call(in_sequence, input)` for `size` inputs, `IN_FLIGHT` at a time."""
-    results, left = [None] * size, iter(range(size))
-
-    async def caller():
-        for x in left:
-            results[x] = await call(in_sequence, {"x": x})
-
-    await asyncio.gather(*(caller() for _ in range(IN_FLIGHT)))
-    return results
+    return await in_flight(lambda x: call(in_sequence, {"x": x}), size)
 
 
 async def throughput(url, size):
@@ -93,14 +85,13 @@ async def throughput(url, size):
 
 
 async def latency(url, size):
-    results, seconds = [], []
+    results, watch = [], Stopwatch()
     async with warm_client(url) as client:
         for x in range(size):
-            with Stopwatch() as watch:
+            with watch:
                 results.append(await client.run_workflow(in_sequence, {"x": x}))
-            seconds.append(watch.seconds)
     expect_chains(results, size)
-    return median(seconds) * 1000
+    return watch.median_ms()
 
 
 async def chain(url, size):
@@ -120,17 +111,16 @@ async def fanout(url, size):
 
 
 async def signal(url, size):
-    seconds = []
+    watch = Stopwatch()
     async with warm_client(url) as client:
         for x in range(size):
             run_id = await client.start_workflow(signalled)
             await asyncio.sleep(SETTLE_SECONDS)
-            with Stopwatch() as watch:
+            with watch:
                 await client.signal_workflow(run_id, "go", x)
                 result = await client.get_workflow_result(run_id)
             expect("the result", result, x + 1)
-            seconds.append(watch.seconds)
-    return median(seconds) * 1000
+    return watch.median_ms()
 
 
 async def enqueue(url, size):

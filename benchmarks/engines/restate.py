@@ -1,29 +1,21 @@
 """Restate as three processes: its server, a service on its Python SDK, and a caller.
 
-In place of a URL it takes the path of `restate-server`, whose log is synced on every append by
-default. It listens on loopback alone, with telemetry off.
+The server syncs its log on every append, and listens on loopback alone, with telemetry off.
 """
 
 import asyncio
 import sys
+from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 import aiohttp
 import restate
-import uvloop
 
-from benchmarks.measuring import (
-    ROOT,
-    STEPS,
-    Stopwatch,
-    background,
-    expect_chains,
-    free_ports,
-    until_listening,
-)
+from benchmarks.engines.served import workloads
+from benchmarks.measuring import IN_FLIGHT, STEPS, background, free_ports, until_listening
 
-IN_FLIGHT = 200
 # Enough to reach every partition.
 WARM_UP_RUNS = 20
 SETTINGS = """
@@ -37,58 +29,97 @@ advertised-host = "127.0.0.1"
 advertised-address = "http://127.0.0.1:{node}"
 admin.bind-address = "127.0.0.1:{admin}"
 ingress.bind-address = "127.0.0.1:{ingress}"
+bifrost.local.rocksdb-disable-wal-fsync = false
+log-server.rocksdb-disable-wal-fsync = false
 """
 
-in_sequence = restate.Workflow("in_sequence")
-app = restate.app([in_sequence])
+in_sequence, at_once, signalled = map(restate.Workflow, ("in_sequence", "at_once", "signalled"))
 
 
 async def add_one(x: int) -> int:
     return x + 1
 
 
-@in_sequence.main()
-async def run(ctx: restate.WorkflowContext, x: int) -> int:
-    for _ in range(STEPS):
+@in_sequence.main(name="run")
+async def run_in_sequence(ctx: restate.WorkflowContext, given: list[int]) -> int:
+    x, steps = given
+    for _ in range(steps):
         x = await ctx.run_typed("add_one", add_one, x=x)
     return x
 
 
-def queued(binary, size):
-    node, admin, ingress, service = free_ports(4)
-    hypercorn = "-m", "hypercorn", f"{__name__}:app", "--worker-class=uvloop", "--workers=0"
-    with TemporaryDirectory(prefix=".databases-", dir=ROOT) as folder:
-        settings = Path(folder, "settings.toml")
-        settings.write_text(SETTINGS.format(folder=folder, node=node, admin=admin, ingress=ingress))
-        with (
-            background(binary, "--config-file", settings),
-            background(sys.executable, *hypercorn, f"--bind=127.0.0.1:{service}"),
-        ):
-            for port in admin, ingress, service:
-                until_listening(port)
-            return uvloop.run(_measure(admin, ingress, service, size))
+@at_once.main(name="run")
+async def run_at_once(ctx: restate.WorkflowContext, steps: int) -> list[int]:
+    begun = [ctx.run_typed("add_one", add_one, x=x) for x in range(steps)]
+    return [await step for step in begun]
 
 
-async def _measure(admin, ingress, service, size):
-    results, left = [None] * size, iter(range(size))
+@signalled.main(name="run")
+async def run_signalled(ctx: restate.WorkflowContext, added: int) -> int:
+    return await ctx.promise("go").value() + added
 
-    async def post(port, path, body, tries=1):
+
+@signalled.handler()
+async def go(ctx: restate.WorkflowSharedContext, value: int) -> None:
+    await ctx.promise("go").resolve(value)
+
+
+app = restate.app([in_sequence, at_once, signalled])
+
+
+class Engine:
+    at_once = IN_FLIGHT
+
+    def __init__(self, http, admin, ingress, is_held_back):
+        self.http = http
+        self.admin, self.ingress = (partial(self.request, port) for port in (admin, ingress))
+        # Restate pushes work to a service, so "no worker" is a start that is not yet due.
+        self.delay = "?delay=1h" * is_held_back
+
+    async def request(self, port, path, body=None, tries=1):
+        method, url = "GET" if body is None else "POST", f"http://127.0.0.1:{port}/{path}"
         while True:
-            async with session.post(f"http://127.0.0.1:{port}/{path}", json=body) as answer:
+            async with self.http.request(method, url, json=body) as answer:
                 if answer.ok or not (tries := tries - 1):
                     answer.raise_for_status()
                     return await answer.json()
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.1)
 
-    async def caller():
-        for x in left:
-            results[x] = await post(ingress, f"in_sequence/{x}/run", x)
+    async def run(self, name, given, tries=1):
+        return await self.ingress(f"{name}/{uuid4().hex}/run", given, tries)
 
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        await post(admin, "deployments", {"uri": f"http://127.0.0.1:{service}"}, tries=100)
-        for x in range(WARM_UP_RUNS):
-            await post(ingress, f"in_sequence/warm-up-{x}/run", x, tries=100)
-        with Stopwatch() as watch:
-            await asyncio.gather(*(caller() for _ in range(IN_FLIGHT)))
-    expect_chains(results, size)
-    return size / watch.seconds
+    async def start(self, name, given):
+        await self.ingress(f"{name}/{(key := uuid4().hex)}/run/send{self.delay}", given)
+        return key
+
+    async def signal_and_wait(self, key, value):
+        await self.ingress(f"signalled/{key}/go/send", value)
+        return await self.ingress(f"restate/workflow/signalled/{key}/attach")
+
+    async def count_waiting(self, _):
+        query = "SELECT count(*) AS n FROM sys_invocation WHERE status = 'scheduled'"
+        return (await self.admin("query", {"query": query}))["rows"][0]["n"]
+
+
+@asynccontextmanager
+async def session(folder, workload):
+    node, admin, ingress, service = free_ports(4)
+    hypercorn = "-m", "hypercorn", f"{__name__}:app", "--worker-class=uvloop", "--workers=0"
+    settings = Path(folder, "settings.toml")
+    settings.write_text(SETTINGS.format(folder=folder, node=node, admin=admin, ingress=ingress))
+    with (
+        background("restate-server", "--config-file", settings),
+        background(sys.executable, *hypercorn, f"--bind=127.0.0.1:{service}"),
+    ):
+        for port in admin, ingress, service:
+            until_listening(port)
+        connector, headers = aiohttp.TCPConnector(limit=0), {"Accept": "application/json"}
+        async with aiohttp.ClientSession(connector=connector, headers=headers) as http:
+            engine = Engine(http, admin, ingress, is_held_back=workload == "enqueue")
+            await engine.admin("deployments", {"uri": f"http://127.0.0.1:{service}"}, tries=200)
+            for x in range(WARM_UP_RUNS):
+                await engine.run("in_sequence", [x, STEPS], tries=200)
+            yield engine
+
+
+throughput, latency, chain, fanout, signal, enqueue, queued = workloads(session)
