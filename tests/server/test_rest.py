@@ -322,7 +322,7 @@ async def test_it_can_be_mounted_in_another_application(sqlite_url, sqlite_clien
         refusal(await api.get("/runs"), 401)
         api.headers.update(as_key(await sqlite_client.create_key("app")))
         assert await result(api, await start(api, "twice", "a/b", n=1)) == 2
-        assert (await get(api, "/openapi.json"))["servers"] == [{"url": "/perdure"}]
+        assert (await get(api, "/openapi.json"))["servers"] == [{"url": "."}]
 
 
 async def test_a_spec_is_deployed_as_yaml_or_json_and_checked_first(api):

@@ -212,3 +212,10 @@ def test_the_pipelines_in_the_manual_are_valid(page):
     sources = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert sources
     assert all(read(source).steps for source in sources)
+
+
+def test_parameters_that_commands_could_not_tell_apart_are_refused():
+    with pytest.raises(
+        InvalidSpec, match=r"p.yaml:2: env and ENV would both be .PERDURE_PARAM_ENV"
+    ):
+        read("name: p\nparams: {env: a, ENV: b}\nsteps: [{name: s, run: env}]")

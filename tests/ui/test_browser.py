@@ -211,6 +211,32 @@ async def test_mounted_in_an_app_an_admin_makes_a_key_that_a_worker_uses(sqlite_
         await page.close()
 
 
+async def test_pages_and_the_api_docs_work_under_a_prefix_that_is_stripped(sqlite_url, page):
+    async with serving(sqlite_url) as api:
+        escaped = []
+
+        async def strip(route):
+            before, prefix, rest = route.request.url.partition("/ops/")
+            escaped.extend([] if prefix else [before])
+            await route.continue_(url=f"{before}/{rest}")
+
+        await page.route("**", strip)
+        await api.client.schedule_workflow("job", "0 0 1 1 *", schedule_id="s", allow_unknown=True)
+        await page.goto(f"{api.url}/ops/ui/schedules/s")
+        await api.client.delete_schedule("s")
+        await expect(page.locator("h1")).to_have_text("Not found")
+        await follow(page, "Go to the overview")
+        await follow(page, "API")
+        await page.locator("#operations-operating-health button").first.click()
+        await press(page, "Try it out")
+        await press(page, "Execute")
+        await expect(page.locator(".live-responses-table")).to_contain_text('"ok"')
+        assert escaped == []
+        forgive(page, 404)  # the refresh
+        forgive(page, 404)  # the page that says so
+        await page.close()
+
+
 async def test_a_pipeline_starts_with_one_click_and_every_page_fits_a_phone(
     sqlite_url, page, tmp_path, monkeypatch
 ):

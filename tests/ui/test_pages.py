@@ -122,6 +122,18 @@ async def test_paging_finds_each_matching_run_once(db_url, monkeypatch):
             assert found == sorted(expected, reverse=True), query
 
 
+async def test_a_searchable_value_links_to_its_runs_whatever_it_holds(api):
+    @workflow(searchable=["note"])
+    async def job(ctx, note): ...
+
+    notes = ["a", " a", "a, b=c", "line\nbreak", "x" * 300, ""]
+    for number, note in enumerate(notes):
+        await api.client.start_workflow(job, {"note": note}, run_id=str(number))
+    for number in map(str, range(len(notes))):
+        (link,) = re.findall(r'"[./]*([^"]*where=[^"]*)"', await read(api, f"/ui/runs/{number}"))
+        assert re.findall(r'name="run" value="(\d)"', await read(api, f"/{link}")) == [number]
+
+
 async def test_no_page_shows_a_secret_or_a_users_markup(sqlite_url):
     token, pin, markup = "s3cr3t-token-123", "pin-4711", "<script>alert(1)</script>"
 
@@ -314,6 +326,7 @@ async def test_a_bad_address_gets_a_page_that_says_why(api):
         ("/ui/runs?since=yesterday", 422, "is not a time"),
         ("/ui/runs?name=%00", 422, "printable"),
         ("/ui/runs?q=" + ",".join(f"k{n}=1" for n in range(21)), 422, "up to 20 values"),
+        ("/ui/runs?q=a=1,a=2", 422, "two values"),
         ("/ui?within=1y", 422, "24h"),
         ("/ui/start?workflow=nope", 404, "No workflow is named"),
         ("/ui/schedules/nope", 404, "nope"),
@@ -398,11 +411,21 @@ async def test_a_form_gives_the_same_input_as_json(sqlite_url):
         floor: int | None
 
     @workflow
-    async def send(ctx, to: Address, tags: list[str], price: Decimal, extra, rush: bool = True):
+    async def send(
+        ctx, day: date, to: Address, tags: list[str], price: Decimal, extra, rush: bool = True
+    ):
         return [to.street, to.floor, tags, str(price), extra, rush]
 
-    typed = {"to.street": "007", "to.floor": "", "tags": '["a"]', "price": "1.10", "extra": "hi"}
-    raw = '{"to": {"street": "007", "floor": null}, "tags": ["a"], "price": "1.10", "extra": "hi"}'
+    typed = {
+        "day": "2027-01-31 ",
+        "to.street": "007",
+        "to.floor": "",
+        "tags": '["a"]',
+        "price": " 1.10",
+        "extra": "hi",
+    }
+    raw = '{"day": "2027-01-31", "to": {"street": "007", "floor": null}, '
+    raw += '"tags": ["a"], "price": "1.10", "extra": "hi"}'
     async with serving(sqlite_url) as api:
         assert {f"input.{name}" for name in typed} < as_submitted(
             await read(api, "/ui/start")

@@ -17,8 +17,8 @@ _ASSETS = ("swagger-ui-bundle.js", "swagger-ui.css", "favicon.png")
 
 @routes.add("GET /openapi.json", Need.READ, include_in_schema=False)
 async def openapi(call: Call) -> Response:
-    prefix = call.request.scope.get("root_path") or "/"
-    return JSONResponse(call.request.app.openapi() | {"servers": [{"url": prefix}]})
+    # Relative to this document, since a proxy may have stripped a prefix.
+    return JSONResponse(call.request.app.openapi() | {"servers": [{"url": "."}]})
 
 
 @routes.add("GET /docs", Need.READ, include_in_schema=False)

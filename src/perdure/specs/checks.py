@@ -136,6 +136,11 @@ class _Checker:
             )
         if spec.max_parallel is not None and spec.max_parallel < 1:
             yield Problem("max_parallel must be 1 or more", None, "max_parallel")
+        by_capitals: dict[str, str] = {}
+        for name in spec.inputs if spec.has_shell else ():
+            if (twin := by_capitals.setdefault(name.upper(), name)) != name:
+                clash = f"{twin} and {name} would both be $PERDURE_PARAM_{name.upper()}; rename one"
+                yield Problem(clash, None, "params")
         seen: set[str] = set()
         for node in self._nodes:
             if node.name in seen:

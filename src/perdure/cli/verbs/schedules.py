@@ -65,9 +65,17 @@ _timezone_option = click.option(
 @input_option
 @metadata_option
 @click.option("--max-instances", type=int, metavar="N", help="Runs at once. Default: 1.")
-@click.option("--overlap", metavar="skip|queue|cancel", help="Beyond that. Default: skip.")
-@click.option("--catchup", metavar="none|latest|all", help="Missed ticks. Default: latest.")
-@click.option("--pause-after-failures", type=int, metavar="N", help="Failed runs in a row.")
+@click.option(
+    "--overlap",
+    metavar="skip|queue|cancel",
+    help="What a tick does when --max-instances runs are going. Default: skip.",
+)
+@click.option(
+    "--catchup", metavar="none|latest|all", help="Which missed ticks to run. Default: latest."
+)
+@click.option(
+    "--pause-after-failures", type=int, metavar="N", help="Pause after N failed runs in a row."
+)
 @duration_option("--cooldown", help="After such a pause, try again this much later.")
 @click.option("--queue", metavar="NAME", help="Instead of the workflow's own queue.")
 @click.option("--priority", type=int, help="From -1000 to 1000; higher goes first.")

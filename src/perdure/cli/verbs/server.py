@@ -20,7 +20,9 @@ from perdure.store.url import default_database
 
 
 @verb()
-@click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs keys.")
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, help="Any address but loopback needs keys."
+)
 @click.option(
     "--port",
     type=click.IntRange(0, 65_535),

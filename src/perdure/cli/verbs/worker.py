@@ -19,9 +19,11 @@ _CAP = click.IntRange(min=1)
     type=PATH,
     metavar="FOLDER_OR_FILE",
     multiple=True,
-    help="Repeatable. Default: $PERDURE_PIPELINES_DIR, then pipelines.",
+    help="Pipelines to serve. Repeatable. Default: $PERDURE_PIPELINES_DIR, then pipelines.",
 )
-@click.option("--queue", "queues", metavar="NAME", multiple=True, help="Repeatable. Default: all.")
+@click.option(
+    "--queue", "queues", metavar="NAME", multiple=True, help="Serve only this queue. Repeatable."
+)
 @click.option("--group", "group_id", metavar="NAME", help="Its consumer group, with Kafka.")
 @click.option("--max-concurrent-workflows", type=_CAP, metavar="N", help="Runs in memory at once.")
 @click.option("--max-concurrent-activities", type=_CAP, metavar="N", help="Steps running at once.")

@@ -66,8 +66,8 @@ class Field:
         return "" if data is None else self.as_text(data)
 
     def parse(self, text: str) -> Any:
-        if self.type == "string":
-            return text
+        if self.type == "string":  # spaces count in free text, but not around a date or a decimal
+            return text if self.schema.get("format") in (None, "password") else text.strip()
         try:
             return codec.parse_json(text, self.label)
         except InvalidInput:

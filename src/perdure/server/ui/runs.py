@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import Query, Response
 
 from perdure.model.errors import InvalidInput, RunConflict, RunNotFound
+from perdure.model.inputs import search_terms
 from perdure.model.limits import check_name
 from perdure.model.records import RunFilter, search_text
 from perdure.model.status import Status
@@ -22,6 +23,15 @@ _MOST_TERMS = 20
 _END_OF_TIME = 2**62
 
 
+def _terms(typed: str) -> list[str]:
+    terms = typed.split(",") if "=" in typed else []
+    if not all("=" in term for term in terms):  # the comma is part of a value
+        terms = [typed]
+    if len(terms) > _MOST_TERMS:
+        raise InvalidInput(f"a search takes up to {_MOST_TERMS} values, not {len(terms)}")
+    return ["=".join(map(str.strip, term.split("=", 1))) for term in terms]
+
+
 @routes.add("GET /ui/runs", Need.READ)
 async def runs_page(
     call: Call,
@@ -29,27 +39,25 @@ async def runs_page(
     name: str = "",
     schedule: str = "",
     q: str = "",
+    where: str = "",
     since: str = "",
     until: str = "",
     within: str = "",
     at: Annotated[int, Query(ge=0, le=_END_OF_TIME)] = _END_OF_TIME,
     before: str = "",
 ) -> Response:
-    """`q` is a run's id, or searchable values as in `customer=7, region=eu`."""
+    """`q` is a run's id, or searchable values as in `customer=7, region=eu`.
+
+    `where` is one more such value, exactly as it stands, for links.
+    """
     store, q = survey(call), q.strip()
-    terms = [term.partition("=") for term in q.split(",")] if "=" in q else []
-    if not all(equals for _, equals, _ in terms):  # the comma is part of a value
-        terms = [q.partition("=")]
-    if len(terms) > _MOST_TERMS:
-        raise InvalidInput(f"a search takes up to {_MOST_TERMS} values, not {len(terms)}")
+    terms = _terms(q)
+    search = search_terms("a search", [*terms, where] if where else terms)
     wanted = RunFilter(
         status=Status(status) if status else None,
         name=check_name("a workflow's name", name) if name else None,
         schedule=check_name("a schedule's id", schedule) if schedule else None,
-        search={
-            check_name("a searchable name", key.strip()): search_text(value.strip())
-            for key, _, value in terms
-        },
+        search={check_name("a searchable name", k): search_text(v) for k, v in search.items()},
         limit=_PAGE,
     )
     first = to_micros(parse_time(since)) if since else 0
@@ -74,7 +82,7 @@ async def runs_page(
         now=store.now(),
         names=sorted({info.name for info in known if info.kind == "workflow"} | {name} - {""}),
         filters={"status": wanted.status or "", "name": name, "schedule": schedule, "q": q}
-        | {"since": since, "until": until, "within": within},
+        | {"where": where, "since": since, "until": until, "within": within},
     )
 
 
