@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 
@@ -14,9 +15,12 @@ class Peer:
     # Found on PATH.
     program: str = ""
     program_from: str = ""
+    needs_linux: bool = False
 
     def lacks(self) -> str:
         """How to install what is missing, if anything is."""
+        if self.needs_linux and sys.platform != "linux":
+            return f"{self.title} is measured on Linux only."
         try:
             for package in self.packages:
                 version(package)
@@ -50,6 +54,7 @@ PEERS = {
         ("restate-sdk", "aiohttp", "hypercorn", "uvloop"),
         "restate-server",
         "npm install --global --ignore-scripts @restatedev/restate-server",
+        needs_linux=True,
     ),
     "flowa": Peer("flowa", (), "flowa", "pipx install flowa-core"),
     "doit": Peer("doit", ("doit",)),

@@ -5,7 +5,6 @@ from contextlib import asynccontextmanager
 
 from benchmarks.measuring import (
     DURABLE,
-    IN_FLIGHT,  # noqa: F401
     READY,
     SETTLE_SECONDS,
     STEPS,

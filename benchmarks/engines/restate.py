@@ -1,9 +1,15 @@
 """Restate as three processes: its server, a service on its Python SDK, and a caller.
 
-The server syncs its log on every append, and listens on loopback alone, with telemetry off.
+The server syncs its log on every append. Telemetry is off, but no setting keeps it from asking
+GitHub for its latest release, so all three run in a network of their own. That needs Linux.
 """
 
 import asyncio
+import ctypes
+import fcntl
+import os
+import socket
+import struct
 import sys
 from contextlib import asynccontextmanager
 from functools import partial
@@ -101,8 +107,19 @@ class Engine:
         return (await self.admin("query", {"query": query}))["rows"][0]["n"]
 
 
+def keep_to_loopback():
+    """Moves this process and its future children to a network that has no other interface."""
+    new_user, new_network, set_flags, up = 0x1000_0000, 0x4000_0000, 0x8914, 1
+    if ctypes.CDLL(None, use_errno=True).unshare(new_user | new_network):
+        reason = os.strerror(ctypes.get_errno())
+        raise SystemExit(f"Restate is not started, since it cannot be kept to loopback: {reason}")
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", up))
+
+
 @asynccontextmanager
 async def session(folder, workload):
+    keep_to_loopback()
     node, admin, ingress, service = free_ports(4)
     hypercorn = "-m", "hypercorn", f"{__name__}:app", "--worker-class=uvloop", "--workers=0"
     settings = Path(folder, "settings.toml")
