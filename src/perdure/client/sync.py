@@ -2,9 +2,11 @@
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import Context, copy_context
 from functools import partial, wraps
 from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
@@ -19,7 +21,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-_Errands = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+# What a calling thread waits on: work that only it may do, and at last the task that has ended.
+_Errands = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | asyncio.Task[Any]]
 
 
 async def _send_errand(errands: _Errands, call: Callable[[], Any]) -> Any:
@@ -28,13 +31,68 @@ async def _send_errand(errands: _Errands, call: Callable[[], Any]) -> Any:
     return await asyncio.wrap_future(outcome)
 
 
-def _run_errands(errands: _Errands, until: Future[Any]) -> None:
-    until.add_done_callback(lambda _: errands.put(None))
-    for call, outcome in iter(errands.get, None):
+def _run_errands(errands: _Errands) -> Any:
+    while not isinstance(errand := errands.get(), asyncio.Task):
+        call, outcome = errand
         try:
             outcome.set_result(call())
         except Exception as error:
             outcome.set_exception(error)
+    if errand.cancelled():
+        raise PerdureError("the client was closed")
+    return errand.result()
+
+
+class _LoopThread:
+    """Calls that come together share one wake-up of the loop, and so one commit."""
+
+    def __init__(self) -> None:
+        runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = runner.get_loop()
+        self._calls: deque[tuple[Coroutine[Any, Any, Any], Context, _Errands]] = deque()
+        self._tasks: dict[asyncio.Task[Any], _Errands] = {}
+        self._is_woken = False
+        self._thread = threading.Thread(
+            target=_serve, args=[runner], name="perdure-client", daemon=True
+        )
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def run(self, work: Coroutine[Any, Any, Any], errands: _Errands) -> Any:
+        if self._thread is threading.current_thread() or not self._thread.is_alive():
+            work.close()
+            raise PerdureError(
+                "a SyncClient cannot be used from its own worker's async code, nor after a fork"
+            )
+        try:
+            self._calls.append((work, copy_context(), errands))
+            if not self._is_woken:
+                self._is_woken = True
+                self._loop.call_soon_threadsafe(self._begin)
+            return _run_errands(errands)
+        except KeyboardInterrupt:
+            self._loop.call_soon_threadsafe(self._cancel, errands)
+            raise
+
+    def _begin(self) -> None:
+        self._is_woken = False  # first, so that a call that comes later wakes the loop again
+        while self._calls:
+            work, context, errands = self._calls.popleft()
+            task = self._loop.create_task(work, context=context)
+            self._tasks[task] = errands
+            task.add_done_callback(self._end)
+
+    def _end(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.pop(task).put(task)
+
+    def _cancel(self, errands: _Errands) -> None:
+        self._begin()
+        for task, waiting in self._tasks.items():
+            if waiting is errands:
+                task.cancel()
 
 
 def _blocking(
@@ -87,7 +145,7 @@ class SyncClient:
             auto_start_worker=auto_start_worker,
         )
         self._lock = threading.Lock()
-        self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self._running: _LoopThread | None = None
 
     def __enter__(self) -> Self:
         try:
@@ -101,36 +159,16 @@ class SyncClient:
         self.close()
 
     def close(self) -> None:
-        if self._running is not None:
-            loop, thread = self._running
+        if (running := self._running) is not None:
             self._wait(self._client.close())
             self._running = None
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
+            running.stop()
 
     def _wait(self, work: Coroutine[Any, Any, R], errands: _Errands | None = None) -> R:
         with self._lock:
-            if self._running is None:
-                runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-                thread = threading.Thread(
-                    target=_serve, args=[runner], name="perdure-client", daemon=True
-                )
-                self._running = runner.get_loop(), thread
-                thread.start()
-            loop, thread = self._running
-        if thread is threading.current_thread() or not thread.is_alive():
-            work.close()
-            raise PerdureError(
-                "a SyncClient cannot be used from its own worker's async code, nor after a fork"
-            )
-        future = asyncio.run_coroutine_threadsafe(work, loop)
-        try:
-            if errands is not None:
-                _run_errands(errands, future)
-            return future.result()
-        except KeyboardInterrupt:
-            future.cancel()
-            raise
+            running = self._running = self._running or _LoopThread()
+        result: R = running.run(work, errands or SimpleQueue())
+        return result
 
     @overload
     def run_workflow(
