@@ -1,6 +1,7 @@
 """The processes of a measurement, and what they use. The figures come from Linux's /proc."""
 
 import asyncio
+import gc
 import inspect
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ FORKS = multiprocessing.get_context("forkserver")
 
 
 def _main(function, *arguments):
+    gc.collect()  # the first after a fork copies most pages, and must not fall in a measurement
     if inspect.iscoroutine(work := function(*arguments)):
         asyncio.run(work)
 

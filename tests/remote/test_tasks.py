@@ -201,6 +201,18 @@ async def test_many_pollers_get_each_task_once(admin, call, stranger):
     assert [await admin.get_workflow_result(run_id) for run_id in run_ids] == list(range(12))
 
 
+async def test_polls_that_wait_together_keep_their_own_deadlines_and_each_get_a_task(
+    call, stranger
+):
+    patient = [asyncio.create_task(stranger.poll(wait=60)) for _ in range(5)]
+    for _ in range(2):
+        assert await stranger.poll(wait=0.05) is None
+    assert not any(poll.done() for poll in patient)
+    for word in "abcde":
+        await call(word)
+    assert sorted(task["args"][0] for task in await asyncio.gather(*patient)) == list("abcde")
+
+
 async def test_a_key_reaches_only_its_own_queues_and_tasks(admin, call, stranger):
     limited = await admin.create_key("limited", "worker", queues=["gpu"])
     await call("on cpu", queue="cpu")

@@ -1,14 +1,18 @@
 """Activity workers in any language: long-poll for a task, heartbeat, then complete or fail it.
 
-The server keeps nothing in memory between these calls, so any server can take each of them. A task
+These calls depend on nothing in a server's memory, so any server can take each of them. A task
 is held like any run, by a worker row of its own whose lease the heartbeats renew.
 """
 
+import asyncio
 import os
 import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Annotated, Any
+from weakref import WeakKeyDictionary
 from zlib import crc32
 
 import msgspec
@@ -23,13 +27,15 @@ from perdure.model.records import DEFAULT_QUEUE, DONE, Claim, DefinitionInfo, Of
 from perdure.model.times import SECOND
 from perdure.server.access import Need
 from perdure.server.gateway import Gateway
-from perdure.server.remote import newsroom
+from perdure.server.remote import Newsroom, newsroom
 from perdure.server.routing import Call, Routes
+from perdure.server.vetting import Vetting
 from perdure.store.remote.protocol import encode
 from perdure.worker.proxy import Result, Task, advance
 
 routes = Routes("activity workers")
 _POLL_SECONDS = 0.25
+_MOST_DESKS = 1000
 
 
 class PollRequest(Struct, forbid_unknown_fields=True):
@@ -72,6 +78,23 @@ class _Hold(Struct, array_like=True):
         raise InvalidInput("task_id is not one that a poll gave")
 
 
+class _Desk:
+    """What the polls of one worker share on this server."""
+
+    def __init__(self) -> None:
+        self.renew_at = 0.0
+        self.line = asyncio.Lock()
+
+
+_desks: WeakKeyDictionary[Newsroom, Callable[[str], _Desk]] = WeakKeyDictionary()
+
+
+def _desk(room: Newsroom, worker_id: str) -> _Desk:
+    if room not in _desks:
+        _desks[room] = lru_cache(_MOST_DESKS)(lambda _: _Desk())
+    return _desks[room](worker_id)
+
+
 def _peer(call: Call, name: str, offer: Offer) -> Peer:
     host, lease = (
         call.request.client.host if call.request.client else "",
@@ -83,7 +106,6 @@ def _peer(call: Call, name: str, offer: Offer) -> Peer:
 @routes.add("POST /tasks/poll", Need.WORK, or_empty=True)
 async def poll_task(call: Call, body: PollRequest) -> Task:
     """Waits up to `wait` seconds for a call of one of the activities."""
-    gateway, store = Gateway(call.link, call.key), call.link.store
     names = [check_name("an activity's name", name) for name in body.activities]
     queues = [check_name("a queue", queue) for queue in body.queues or ()] or None
     if (allowed := call.key.queues) is not None and not set(queues or ()) <= set(allowed):
@@ -92,32 +114,52 @@ async def poll_task(call: Call, body: PollRequest) -> Task:
     # Those who poll under one name for different activities are different workers.
     name = f"{check_name('worker', body.worker):.80}-{crc32(encode(offer)):08x}"
     presence = _peer(call, name, offer)
+    room, until = newsroom(call), time.monotonic() + body.wait
+    desk = _desk(room, presence.worker_id)
+    task = None if await call.request.is_disconnected() else await _look(call, desk, presence)
+    if task is None:
+        # One at a time, or every poll that waits would try to claim each task that comes.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(until - time.monotonic()) as patience, desk.line:
+                patience.reschedule(None)  # which must not cut a claim in two
+                task = await _watch(call, room, desk, presence, until)
+    return task or Response(status_code=204)  # type: ignore[return-value]
+
+
+async def _watch(
+    call: Call, room: Newsroom, desk: _Desk, presence: Peer, until: float
+) -> Task | None:
+    while time.monotonic() < until and not (room.closing or await call.request.is_disconnected()):
+        heard = room.counts["work"]
+        if task := await _look(call, desk, presence):
+            return task
+        if heard == room.counts["work"]:
+            await room.wait(min(until - time.monotonic(), _POLL_SECONDS))
+    return None
+
+
+async def _look(call: Call, desk: _Desk, presence: Peer) -> Task | None:
+    gateway, now = Gateway(call.link, call.key), time.monotonic()
+    if now >= desk.renew_at:
+        await _renew(call, gateway, presence)
+        desk.renew_at = now + min(lease_seconds() / 3, 2)
+    return await _take(call, gateway, presence)
+
+
+async def _renew(call: Call, gateway: Gateway, presence: Peer) -> None:
+    store = call.link.store
     schema = {"type": "object", "properties": {}, "required": [], "additionalProperties": True}
     known = {info.name for info in await store.definitions() if info.kind == "activity"}
-    queue = (queues or call.key.queues or [DEFAULT_QUEUE])[0]
+    queue = (presence.offer.queues or call.key.queues or [DEFAULT_QUEUE])[0]
     new = [
-        DefinitionInfo("activity", n, "", queue, "", schema, takes_more_args=True)
-        for n in names
-        if n not in known
+        DefinitionInfo("activity", name, "", queue, "", schema, takes_more_args=True)
+        for name in presence.offer.activities
+        if name not in known
     ]
-    until, renew_at = time.monotonic() + body.wait, 0.0
-    while not await call.request.is_disconnected():
-        if time.monotonic() >= renew_at:
-            renew_at = time.monotonic() + min(lease_seconds() / 3, 2)
-            if new or not await gateway.heartbeat(presence.worker_id):
-                await gateway.register(presence, new)
-            if dead := [
-                peer.worker_id for peer in await store.peers() if peer.remote and not peer.alive
-            ]:
-                await store.reap(dead)
-            new = []
-        if task := await _take(call, gateway, presence):
-            return task
-        room = newsroom(call)
-        if (left := until - time.monotonic()) <= 0 or room.closing:
-            break
-        await room.wait(min(left, _POLL_SECONDS))
-    return Response(status_code=204)  # type: ignore[return-value]
+    if new or not await gateway.heartbeat(presence.worker_id):
+        await gateway.register(presence, new)
+    if dead := [peer.worker_id for peer in await store.peers() if peer.remote and not peer.alive]:
+        await store.reap(dead)
 
 
 async def _take(call: Call, gateway: Gateway, presence: Peer) -> Task | None:
@@ -149,7 +191,9 @@ async def _step(call: Call, claim: Claim, result: Result | None) -> Task | None:
 
 async def _report(call: Call, task_id: str, result: Result | None) -> None:
     hold, gateway = _Hold.unpack(task_id), Gateway(call.link, call.key)
-    alive = await gateway.heartbeat(hold.worker_id)
+    Vetting(call.link.store, call.key).worker(hold.worker_id)
+    # An outcome needs no longer lease: the token fences it.
+    alive = result is not None or await gateway.heartbeat(hold.worker_id)
     claim = await gateway.reload(hold.run_id, hold.token) if alive else None
     if claim is None:
         raise RunConflict("the task has ended, or has passed to another worker")
