@@ -18,6 +18,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from perdure import BusinessError, UnreadableValue, UnstorableValue
+from perdure.authoring.digests import ListDigests
 from perdure.model import codec
 from perdure.model.failure import Failure
 
@@ -209,6 +210,28 @@ def test_what_a_record_derives_when_it_is_made_is_not_derived_twice():
     assert [copied(cls(cents=3)).cents for cls in kinds] == [300] * 4
 
 
+@pytest.mark.parametrize("extra", ["ignore", "allow"])
+@pytest.mark.parametrize("given", [{}, {"a": 1}, {"b": [2], "a": 1}, {"a": 1, "b": [], "c": 3}])
+def test_a_model_comes_back_with_the_state_that_pickle_keeps(extra, given):
+    class Pair(pydantic.BaseModel, extra=extra):
+        a: int = 0
+        b: list[int] = []
+
+    assert copied(Pair(**given)).__getstate__() == Pair(**given).__getstate__()
+
+
+def test_a_long_list_has_one_digest_whatever_was_passed_before():
+    @dataclass
+    class Note:
+        number: int
+        later: int = field(init=False)
+
+    notes, digests = [Note(number) for number in range(9)], ListDigests()
+    lists = [notes[:1], notes[:3], notes[:5], notes[:5], notes, notes[:4], notes[1:], notes[1:]]
+    assert [digests.of("a", each) for each in lists] == [ListDigests().of("a", x) for x in lists]
+    assert len({digests.of("a", each) for each in lists}) == 6
+
+
 def test_a_field_that_was_never_set_stays_unset():
     @dataclass
     class Lazy:
@@ -269,6 +292,8 @@ def nested(depth, width=1):
         (lambda: 10**5000, "cannot be stored"),
         (lambda: nested(101), "nested deeper than the limit of 100"),
         (lambda: "x" * (16 << 20), "limit of 16 MiB"),
+        (lambda: ["x" * 1_000_000] * 100_000, "limit of 16 MiB"),
+        (lambda: [Box("x" * 1_000_000)] * 100_000, "limit of 16 MiB"),
         (lambda: [["x" * 10_000] * 10_000] * 10_000, "limit of 16 MiB"),
     ],
 )

@@ -76,7 +76,8 @@ class Definition:
         return {name: search_text(value) for name, value in values.items() if value is not None}
 
     def load_input(self, data: Raw) -> dict[str, Any]:
-        return self.check_input(codec.load(data, self.signature.argument_hint, strict=False))
+        stored = codec.load(data, self.signature.argument_hint, strict=False)
+        return dict(stored) if self.takes_any_input else self.signature.check_input(stored, False)
 
     def load_result(self, data: Raw) -> Any:
         return codec.load(data, self.signature.hints["return"])

@@ -1,6 +1,7 @@
 """Digests of long lists that grow from call to call, such as an agent's conversation."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from hashlib import sha256
 from operator import attrgetter
 from typing import Any
@@ -27,7 +28,12 @@ class _Like:
 
 
 def _likeness(value: Any) -> Any:
-    """A copy to compare with later, which leaves text, lists and dicts to the fast built-ins."""
+    """A copy to compare with later, which leaves text, lists and dicts to the fast built-ins.
+
+    They take a subclass for its base, such as a `StrEnum` for its text. A call whose earlier item
+    was swapped so counts as one with equal arguments, and its activity still gets the exact value.
+    Comparing the types too makes replay seven times slower.
+    """
     cls: Any = type(value)
     if cls is str or value is None:
         return value
@@ -41,7 +47,8 @@ def _likeness(value: Any) -> Any:
         return _Like(cls, int, value)
     if (fields := record_fields(cls)) and getattr(value, "__pydantic_extra__", None) is None:
         parts = attrgetter(*fields)
-        return _Like(cls, parts, _likeness(parts(value)))
+        with suppress(AttributeError):  # a field that was never set
+            return _Like(cls, parts, _likeness(parts(value)))
     return _Like(cls, codec.canonical, codec.canonical(value))
 
 
@@ -53,14 +60,20 @@ class _Prefix:
 
     def starts(self, value: list[Any]) -> bool:
         count = len(self.items)
-        return count <= len(value) and self.items == value[:count]
+        try:
+            return count <= len(value) and self.items == value[:count]
+        except AttributeError:  # a field that is no longer set
+            return False
 
     def extend(self, value: list[Any]) -> None:
         added = value[len(self.items) :]
         if added:
-            data = codec.canonical(added)[1:-1]
+            self.state.update(_encoded(added))
             self.items += _likeness(added)
-            self.state.update(data + b",")
+
+
+def _encoded(items: list[Any]) -> bytes:
+    return codec.canonical(items)[1:-1] + b"," if items else b""
 
 
 class ListDigests:
@@ -76,9 +89,14 @@ class ListDigests:
         """`place` is only a guess at which earlier list this one continues."""
         prefix = self._prefixes.pop(place, None)
         if prefix is None or not prefix.starts(value):
+            # Most long lists are passed once, so one is copied only when its first item returns.
             prefix = _Prefix()
-        prefix.extend(value)
+            prefix.extend(value[:1])
+        else:
+            prefix.extend(value)
+        state = prefix.state.copy()
+        state.update(_encoded(value[len(prefix.items) :]))
         self._prefixes[place] = prefix
         if len(self._prefixes) > _MOST_REMEMBERED:
             del self._prefixes[next(iter(self._prefixes))]
-        return prefix.state.hexdigest()[:24]
+        return state.hexdigest()[:24]

@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from perdure.model.errors import DeterminismWarning
+from perdure.model.scalars import is_path
 
 _CLOCK = "reads the clock; use ctx.now()"
 _RANDOM = "is random; use ctx.random"
@@ -147,8 +147,8 @@ def _advice(called: ast.expr, names: dict[str, Any]) -> str:
         called = called.value
     if isinstance(called, ast.Call) and isinstance(called.func, ast.Name):
         made = names.get(called.func.id)
-        is_path = isinstance(made, type) and issubclass(made, PurePath)
-        return _IO if is_path and _PATH_IO.intersection(attributes) else ""
+        is_on_path = isinstance(made, type) and is_path(made)
+        return _IO if is_on_path and _PATH_IO.intersection(attributes) else ""
     if not isinstance(called, ast.Name):
         return ""
     value = member = names.get(called.id)

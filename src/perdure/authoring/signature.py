@@ -10,7 +10,9 @@ from typing import Any
 from perdure.model import codec
 from perdure.model.classes import is_default
 from perdure.model.errors import InvalidInput, did_you_mean
-from perdure.model.typed import fit, json_schema, pydantic_bounds, resolve, signature_of
+from perdure.model.hints import resolve
+from perdure.model.spelling import refuse_unknown_keys
+from perdure.model.typed import fit, json_schema, pydantic_bounds, signature_of
 
 _P = inspect.Parameter
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -82,7 +84,7 @@ class Signature:
             raise TypeError(f"{self.name}(): a run's input has no place for *args")
         return dict(zip(self._positional, args, strict=False)) | kwargs
 
-    def check_input(self, data: Mapping[str, Any]) -> dict[str, Any]:
+    def check_input(self, data: Mapping[str, Any], is_new: bool = True) -> dict[str, Any]:
         """A run's input with each value as its annotated type."""
         if data.keys() != self.parameters.keys():
             required = [name for name in self.parameters if name in self._required]
@@ -93,6 +95,8 @@ class Signature:
             for key, value in data.items():
                 if key in named and type(value) is not hints[key]:
                     fitted[key] = fit(value, hints[key], key)
+                    if is_new:
+                        refuse_unknown_keys(value, hints[key], key)
             for name, check in self._bounds:
                 if name in fitted:
                     check(fitted[name], name)

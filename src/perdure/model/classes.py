@@ -6,13 +6,16 @@ import sys
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
 
 NO_DEFAULT: Any = object()
+# Stands for a field that an instance lacks.
+UNSET: Any = object()
+_set = object.__setattr__
 
 # Classes that no module attribute leads to, such as those defined in a function.
 _named_here: WeakValueDictionary[str, type] = WeakValueDictionary()
@@ -23,7 +26,12 @@ def _script_name() -> str:
     main = sys.modules["__main__"]
     if spec := getattr(main, "__spec__", None):
         return str(spec.name)
-    return os.path.splitext(os.path.basename(getattr(main, "__file__", "__main__")))[0]
+    return _stem(getattr(main, "__file__", "__main__"))
+
+
+@lru_cache(maxsize=1)
+def _stem(path: str) -> str:
+    return os.path.splitext(os.path.basename(path))[0]
 
 
 def class_name(cls: type) -> str:
@@ -118,34 +126,73 @@ def is_default(value: object, default: object) -> bool:
     return type(value) is type(default) and value == default
 
 
-def build_record(cls: Any, values: dict[str, Any], extra: dict[str, Any]) -> Any:
-    """An instance with these field values, without validating or deriving them a second time."""
-    fields = record_fields(cls) or {}
-    values = {name: value for name, value in values.items() if name in fields}
+_Values = dict[str, Any]
+
+
+@lru_cache(maxsize=1024)
+def record_builder(cls: Any) -> Callable[[_Values, _Values], Any] | None:
+    """Makes instances from their fields and extras, without validating or deriving them again."""
+    if (fields := record_fields(cls)) is None:
+        return None
     if is_pydantic(cls):
-        if missing := [n for n, d in fields.items() if d is NO_DEFAULT and n not in values]:
-            raise TypeError(f"missing field {missing[0]!r}")
-        model = cls.model_construct(_fields_set=set(extra.get("set", values)), **values)
-        vars(model).update(values)  # as they were before `model_post_init` ran again
-        if model.__pydantic_extra__ is not None:
-            model.__pydantic_extra__.update(extra.get("extra", {}))
-        if model.__pydantic_private__ is not None:
-            model.__pydantic_private__.update(extra.get("private", {}))
-        return model
+        return partial(_build_model, cls, fields)
     if issubclass(cls, msgspec.Struct):
-        struct = cls(**values)
-        for name, value in values.items():  # as they were before `__post_init__` ran again
-            msgspec.structs.force_setattr(struct, name, value)
-        return struct
-    if issubclass(cls, tuple):
-        named = next(base for base in cls.__mro__ if "_fields" in vars(base))
-        return tuple.__new__(cls, named(**values))
-    instance: Any = object.__new__(typing.cast(type, cls))
-    for field in dataclasses.fields(cls):
-        if field.name not in values and (make := _default_of(field)):
-            values[field.name] = make()
-    for name, value in (extra | values).items():
-        object.__setattr__(instance, name, value)
+        return partial(_build_struct, cls, fields)
+    build: Any = _build_tuple if issubclass(cls, tuple) else _build_dataclass
+    return partial(build, cls, fields)
+
+
+def _known(fields: _Values, values: _Values) -> _Values:
+    """The class may have lost fields since the values were stored."""
+    return (
+        values if values.keys() <= fields.keys() else {n: values[n] for n in values if n in fields}
+    )
+
+
+def _build_model(cls: Any, fields: _Values, values: _Values, extra: _Values) -> Any:
+    is_plain = not (extra or cls.__pydantic_post_init__ or cls.__pydantic_root_model__)
+    if is_plain and list(values) == list(fields):
+        # As unpickling does it, in a third of the time that `model_construct` takes.
+        model = cls.__new__(cls)
+        _set(model, "__dict__", values)
+        _set(model, "__pydantic_fields_set__", set(values))
+        _set(model, "__pydantic_extra__", {} if cls.model_config.get("extra") == "allow" else None)
+        _set(model, "__pydantic_private__", None)
+        return model
+    values = _known(fields, values)
+    if missing := [n for n, d in fields.items() if d is NO_DEFAULT and n not in values]:
+        raise TypeError(f"missing field {missing[0]!r}")
+    model = cls.model_construct(_fields_set=set(extra.get("set", values)), **values)
+    vars(model).update(values)  # as they were before `model_post_init` ran again
+    if model.__pydantic_extra__ is not None:
+        model.__pydantic_extra__.update(extra.get("extra", {}))
+    if model.__pydantic_private__ is not None:
+        model.__pydantic_private__.update(extra.get("private", {}))
+    return model
+
+
+def _build_struct(cls: Any, fields: _Values, values: _Values, _: _Values) -> Any:
+    values = _known(fields, values)
+    struct = cls(**values)
+    for name, value in values.items():  # as they were before `__post_init__` ran again
+        msgspec.structs.force_setattr(struct, name, value)
+    return struct
+
+
+def _build_tuple(cls: Any, fields: _Values, values: _Values, _: _Values) -> Any:
+    named = next(base for base in cls.__mro__ if "_fields" in vars(base))
+    return tuple.__new__(cls, named(**_known(fields, values)))
+
+
+def _build_dataclass(cls: Any, fields: _Values, values: _Values, extra: _Values) -> Any:
+    if values.keys() != fields.keys():
+        values = dict(_known(fields, values))
+        for field in dataclasses.fields(cls):
+            if field.name not in values and (make := _default_of(field)):
+                values[field.name] = make()
+    instance = object.__new__(cls)
+    for name, value in (extra | values if extra else values).items():
+        _set(instance, name, value)
     return instance
 
 

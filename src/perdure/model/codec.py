@@ -9,13 +9,14 @@ import msgspec
 from perdure.model.errors import InvalidInput, UnreadableValue
 from perdure.model.limits import MAX_PAYLOAD_BYTES
 from perdure.model.masking import MASK
-from perdure.model.packing import MAPPINGS, ONLY_TEXT, Packer, encode_sorted, encoded, too_large
+from perdure.model.packing import MAPPINGS, Packer, are_text, encode_sorted, encoded, too_large
 from perdure.model.typed import fit
-from perdure.model.unpacking import Unpacker
+from perdure.model.unpacking import NESTED, Unpacker
 
 # Values of these types are immutable and are JSON as they are.
 SIMPLE = frozenset({int, str, bool, type(None)})
-_TAG = b'{"$":'
+_TAG, _DOLLAR = b'{"$":', ord("$")
+_MAPPING_TAGS = frozenset(MAPPINGS.values())
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 
@@ -26,7 +27,7 @@ def dump(value: Any) -> bytes:
         and len(value) <= 8
         and "$" not in value
         and SIMPLE.issuperset(map(type, value.values()))
-        and ONLY_TEXT.issuperset(map(type, value))
+        and are_text(map(type, value))
     )
     return encoded(_encode, value if is_plain else Packer().pack(value))
 
@@ -37,7 +38,7 @@ def load(data: bytes | msgspec.Raw, hint: Any = Any, *, strict: bool = True) -> 
     Unless `strict`, an instance whose class is gone comes as plain data.
     """
     packed = _decode(data)
-    if type(packed) in SIMPLE or _TAG not in bytes(data):
+    if type(packed) in SIMPLE or not has_tags(bytes(data)):
         return packed
     unpacker = Unpacker(hint)
     value = unpacker.unpack(packed)
@@ -62,7 +63,8 @@ def canonical(value: Any, *, untagged: bool = False) -> bytes:
 
 
 def has_tags(data: bytes) -> bool:
-    return _TAG in data
+    # One byte is found many times faster than several.
+    return _DOLLAR in data and _TAG in data
 
 
 def digest(data: bytes) -> str:
@@ -80,19 +82,23 @@ def dump_plain(value: Any) -> bytes:
 
 
 def stored_to_json(data: bytes | msgspec.Raw, *, reveal: bool = False) -> Any:
-    return _untag(_decode(data), reveal) if _TAG in bytes(data) else _decode(data)
+    return _untag(_decode(data), reveal) if has_tags(bytes(data)) else _decode(data)
 
 
 def _untag(packed: Any, reveal: bool = False) -> Any:
+    """Changes `packed`, which is the caller's own."""
     if type(packed) is list:
-        return [_untag(item, reveal) for item in packed]
+        return [_untag(item, reveal) if type(item) in NESTED else item for item in packed]
     if type(packed) is not dict:
         return packed
     tag = packed.get("$")
     if tag is None:
-        return {key: _untag(item, reveal) for key, item in packed.items()}
+        for key, item in packed.items():
+            if type(item) in NESTED:
+                packed[key] = _untag(item, reveal)
+        return packed
     inner = _untag(packed["v"], reveal)
-    if tag in MAPPINGS.values():
+    if tag in _MAPPING_TAGS:
         return {k if type(k) is str else _encode(k).decode(): item for k, item in inner}
     match tag:
         case "secret" if not reveal:

@@ -1,7 +1,5 @@
 """A run as a file: JSON, with a line for each entry of its journal."""
 
-import json
-
 import msgspec
 from msgspec import Raw, Struct
 
@@ -38,9 +36,11 @@ class Export(_Head):
 
 
 def read_export(data: bytes, source: str) -> tuple[Export, History]:
+    from json import detect_encoding
+
     try:
         # Stored values are read in their compact spelling, whatever a formatter has made of them.
-        compact = msgspec.json.format(data.decode(json.detect_encoding(data)), indent=-1)
+        compact = msgspec.json.format(data.decode(detect_encoding(data)), indent=-1)
         if (found := msgspec.json.decode(compact, type=_Head).perdure_export) <= FORMAT:
             export = msgspec.json.decode(compact, type=Export)
             history = History(decode_entries(b"\n".join(export.journal)))

@@ -5,15 +5,14 @@ from typing import Any
 
 from perdure.model.classes import record_fields
 from perdure.model.errors import InvalidInput
-
-_are_text = frozenset({str}).issuperset
+from perdure.model.packing import are_text
 
 
 def as_object(what: str, value: Any) -> dict[str, Any]:
     if value is None:
         return {}
     cls: Any = type(value)
-    if cls is dict and _are_text(map(type, value)):
+    if cls is dict and are_text(map(type, value)):
         return dict(value)
     if (fields := record_fields(cls)) is not None:
         return {name: getattr(value, name) for name in fields}

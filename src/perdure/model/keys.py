@@ -1,6 +1,5 @@
 """API keys. Only a key's hash is ever stored."""
 
-import secrets
 from enum import StrEnum
 from hashlib import sha256
 
@@ -38,7 +37,9 @@ class KeyRecord(Struct):
 
 
 def new_secret() -> str:
-    return f"pdk_{secrets.token_urlsafe(32)}"
+    from secrets import token_urlsafe
+
+    return f"pdk_{token_urlsafe(32)}"
 
 
 def hash_of(secret: str) -> str:

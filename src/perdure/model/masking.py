@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
-from urllib.parse import quote, quote_plus
 from uuid import UUID
 
 import msgspec
@@ -68,6 +67,8 @@ class WithHidden(Metadata):
 
 
 def _spellings(value: Any, shortest: int) -> Iterator[str]:
+    from urllib.parse import quote, quote_plus
+
     cls: Any = type(value)
     if isinstance(value, str):
         # The token of "Bearer <token>" is often passed on alone.

@@ -4,29 +4,30 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from math import isfinite
 from typing import Any
 
 import msgspec
 
-from perdure.model.classes import class_name, is_default, is_pydantic, record_fields
+from perdure.model.classes import UNSET, class_name, is_default, is_pydantic, record_fields
 from perdure.model.errors import UnstorableValue
 from perdure.model.exceptions import error_message, error_parts
 from perdure.model.limits import MAX_NESTING, MAX_PAYLOAD_BYTES
-from perdure.model.masking import Metadata
-from perdure.model.scalars import SCALARS, is_secret, is_textual
+from perdure.model.masking import Metadata, WithHidden
+from perdure.model.scalars import is_secret, is_textual, scalar_of
 
 COLLECTIONS: dict[type, str] = {tuple: "tuple", set: "set", frozenset: "frozenset", deque: "deque"}
 MAPPINGS: dict[type, str] = {
     dict: "map",
     defaultdict: "map",
     Metadata: "map",
+    WithHidden: "map",
     OrderedDict: "ordered",
     Counter: "counter",
 }
 _AS_THEY_ARE = frozenset({int, bool, type(None)})
-ONLY_TEXT = frozenset({str})
+are_text = frozenset({str}).issuperset
 encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -62,7 +63,7 @@ class Packer:
         self._open: tuple[int, ...] = ()  # the ids of the instances around the one being packed
 
     def pack(self, value: Any, depth: int = 0) -> Any:
-        cls = type(value)
+        cls: Any = type(value)
         if cls is str:
             self._room -= len(value)
             return value
@@ -73,27 +74,11 @@ class Packer:
                 f"the value is nested deeper than the limit of {MAX_NESTING}, or contains itself"
             )
         depth += 1
+        if cls is dict:
+            return self._mapping(value, depth)
         if cls is list:
             return self._items(value, depth)
-        if cls in MAPPINGS:
-            return self._mapping(MAPPINGS[cls], value, depth)
-        if cls in COLLECTIONS:
-            items = self._items(value, depth)
-            if cls is set or cls is frozenset:
-                items.sort(key=_order)
-            elif cls is deque and value.maxlen is not None:
-                return {"$": "deque", "v": items, "maxlen": value.maxlen}
-            return {"$": COLLECTIONS[cls], "v": items}
-        if scalar := SCALARS.get(cls):
-            return {"$": scalar.tag, "v": self.pack(scalar.write(value))}
-        around = self._open
-        if id(value) in around:
-            raise UnstorableValue(f"a value of type {cls.__qualname__} contains itself")
-        self._open = (*around, id(value))
-        try:
-            return self._instance(cls, value, depth)
-        finally:
-            self._open = around
+        return _packing_of(cls)(self, value, depth)
 
     def _spend(self, size: int) -> None:
         self._room -= size
@@ -102,68 +87,98 @@ class Packer:
 
     def _items(self, values: Any, depth: int) -> list[Any]:
         self._spend(2 * len(values))
-        items = [self.pack(item, depth) for item in values]
+        items = [item if type(item) in _AS_THEY_ARE else self.pack(item, depth) for item in values]
         self._spend(0)
         return items
 
-    def _mapping(self, tag: str, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
-        if tag == "map" and "$" not in value and ONLY_TEXT.issuperset(map(type, value)):
-            self._spend(sum(map(len, value)) + 4 * len(value))
-            packed = {key: self.pack(item, depth) for key, item in value.items()}
-            self._spend(0)
-            return packed
-        pairs = [self._items(pair, depth) for pair in value.items()]
+    def _mapping(self, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
+        if "$" in value or not are_text(map(type, value)):
+            return self._pairs(value, depth)
+        return self._object({**value}, depth)
+
+    def _object(self, values: dict[str, Any], depth: int) -> dict[str, Any]:
+        """Packs in place. Most of a large value passes through this loop."""
+        size = 0
+        for key, item in values.items():
+            cls = type(item)
+            size += len(key) + (len(item) + 4 if cls is str else 4)
+            if cls is not str and cls not in _AS_THEY_ARE:
+                values[key] = self.pack(item, depth)
+        self._spend(size)
+        return values
+
+    def _pairs(self, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
+        tag, pairs = MAPPINGS[type(value)], [self._items(pair, depth) for pair in value.items()]
         if self._identity and tag != "ordered":
             pairs.sort(key=_order)
         return {"$": tag, "v": pairs}
 
-    def _name(self, cls: type) -> str:
-        return cls.__name__ if self._identity else class_name(cls)
+    def _collection(self, value: Any, depth: int) -> dict[str, Any]:
+        cls, items = type(value), self._items(value, depth)
+        if cls is set or cls is frozenset:
+            items.sort(key=_order)
+        elif cls is deque and value.maxlen is not None:
+            return {"$": "deque", "v": items, "maxlen": value.maxlen}
+        return {"$": COLLECTIONS[cls], "v": items}
 
-    def _instance(self, cls: type, value: Any, depth: int) -> dict[str, Any]:
-        if isinstance(value, BaseException):
-            return self._error(value, depth)
-        if isinstance(value, Enum):
-            return {"$": "enum", "class": self._name(cls), "v": self.pack(value.value, depth)}
-        if (fields := record_fields(cls)) is not None:
-            return self._record(cls, fields, value, depth)
-        if is_secret(cls):
-            secret = self.pack(value.get_secret_value(), depth)
-            return {"$": "secret", "class": self._name(cls), "v": secret}
-        if is_textual(cls):
-            return {"$": "text", "class": self._name(cls), "v": str(value)}
-        raise UnstorableValue(
-            f"a value of type {cls.__module__}.{cls.__qualname__} cannot be stored; "
-            "use plain values, a dataclass, a msgspec Struct or a pydantic model"
-        )
+    def _of_class(self, tag: str, value: Any, inner: Any) -> dict[str, Any]:
+        cls = type(value)
+        return {"$": tag, "class": cls.__name__ if self._identity else class_name(cls), "v": inner}
 
-    def _record(self, cls: type, fields: dict[str, Any], value: Any, depth: int) -> dict[str, Any]:
-        values = {name: getattr(value, name) for name in fields if hasattr(value, name)}
+    def _record(self, value: Any, depth: int, fields: dict[str, Any], is_model: bool) -> Any:
+        values = {}
+        for name, default in fields.items():
+            item = getattr(value, name, UNSET)
+            if item is not UNSET and not (self._identity and is_default(item, default)):
+                values[name] = item
+        around = self._enter(value)
+        try:
+            if self._identity and is_model:
+                values |= value.__pydantic_extra__ or {}
+            inner = self._pairs(values, depth) if "$" in values else self._object(values, depth)
+            packed = self._of_class("record", value, inner)
+            if not self._identity and (extra := self._beyond(value, depth, fields, is_model)):
+                packed["extra"] = extra
+            return packed
+        finally:
+            self._open = around
+
+    def _beyond(self, record: Any, depth: int, fields: dict[str, Any], is_model: bool) -> Any:
+        """What a record holds besides its fields."""
+        if not is_model:
+            held = getattr(record, "__dict__", fields)
+            if held.keys() <= fields.keys():
+                return None
+            return self._storable(((n, v) for n, v in held.items() if n not in fields), depth)
         extra: dict[str, Any] = {}
-        if self._identity:
-            values = {n: v for n, v in values.items() if not is_default(v, fields[n])}
-            values |= getattr(value, "__pydantic_extra__", None) or {}
-        elif is_pydantic(cls):
-            extra["set"] = sorted(value.model_fields_set)
-            if value.__pydantic_extra__:
-                extra["extra"] = self.pack(value.__pydantic_extra__, depth)
-            if value.__pydantic_private__:
-                extra["private"] = self._storable(value.__pydantic_private__.items(), depth)
-        else:
-            derived = getattr(value, "__dict__", {}).items()
-            extra = self._storable(((n, v) for n, v in derived if n not in fields), depth)
-        packed = {"$": "record", "class": self._name(cls), "v": self._mapping("map", values, depth)}
-        return packed | {"extra": extra} if extra else packed
+        if record.__pydantic_fields_set__ != fields.keys():
+            extra["set"] = sorted(record.__pydantic_fields_set__)
+        if record.__pydantic_extra__:
+            extra["extra"] = self.pack(record.__pydantic_extra__, depth)
+        if record.__pydantic_private__:
+            extra["private"] = self._storable(record.__pydantic_private__.items(), depth)
+        return extra
+
+    def _enter(self, value: Any) -> tuple[int, ...]:
+        around = self._open
+        if id(value) in around:
+            raise UnstorableValue(f"a value of type {type(value).__qualname__} contains itself")
+        self._open = (*around, id(value))
+        return around
 
     def _error(self, error: BaseException, depth: int) -> dict[str, Any]:
         arguments, attributes = error_parts(error)
-        packed = {"$": "error", "class": self._name(type(error)), "v": error_message(error)}
+        packed = self._of_class("error", error, error_message(error))
         if self._identity:
             return packed
         bases = [class_name(c) for c in type(error).__mro__[1:] if issubclass(c, BaseException)]
         parts = [("args", list(arguments)), ("cause", error.__cause__)]
-        kept = self._storable(attributes.items(), depth)
-        return packed | {"bases": bases, "attributes": kept} | self._storable(parts, depth)
+        around = self._enter(error)
+        try:
+            kept = self._storable(attributes.items(), depth)
+            return packed | {"bases": bases, "attributes": kept} | self._storable(parts, depth)
+        finally:
+            self._open = around
 
     def _storable(self, attributes: Iterable[tuple[str, Any]], depth: int) -> dict[str, Any]:
         """Incidental attributes are kept where they can be: a socket on an error is left out."""
@@ -177,3 +192,28 @@ class Packer:
                     continue
             self._room = room
         return kept
+
+
+@lru_cache(maxsize=1024)
+def _packing_of(cls: Any) -> Callable[[Packer, Any, int], Any]:
+    if cls in MAPPINGS:
+        return Packer._mapping if MAPPINGS[cls] == "map" else Packer._pairs
+    if cls in COLLECTIONS:
+        return Packer._collection
+    if scalar := scalar_of(cls):
+        return lambda packer, value, _: {"$": scalar.tag, "v": packer.pack(scalar.write(value))}
+    if issubclass(cls, BaseException):
+        return Packer._error
+    if issubclass(cls, Enum):
+        return lambda p, value, depth: p._of_class("enum", value, p.pack(value.value, depth))
+    if (fields := record_fields(cls)) is not None:
+        is_model = is_pydantic(cls)
+        return lambda packer, value, depth: packer._record(value, depth, fields, is_model)
+    if is_secret(cls):
+        return lambda p, v, depth: p._of_class("secret", v, p.pack(v.get_secret_value(), depth))
+    if is_textual(cls):
+        return lambda packer, value, _: packer._of_class("text", value, str(value))
+    raise UnstorableValue(
+        f"a value of type {cls.__module__}.{cls.__qualname__} cannot be stored; "
+        "use plain values, a dataclass, a msgspec Struct or a pydantic model"
+    )

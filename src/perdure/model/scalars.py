@@ -1,12 +1,15 @@
 """How each standard type that JSON lacks is spelled in it."""
 
-from base64 import b64decode, b64encode
+import sys
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from functools import lru_cache, partial
+from importlib import import_module
 from typing import Any, NamedTuple
 from uuid import UUID
+
+from msgspec import convert, to_builtins
 
 
 class Scalar(NamedTuple):
@@ -32,16 +35,16 @@ def _read_datetime(text: str) -> datetime:
     return local if local.utcoffset() == value.utcoffset() else local.replace(fold=1)
 
 
-def _write_bytes(value: bytes) -> str:
-    return b64encode(value).decode()
+def _read_path(class_name: str, text: str) -> Any:
+    return getattr(import_module("pathlib"), class_name)(text)
 
 
-SCALARS: dict[type, Scalar] = {
+_SCALARS: dict[type, Scalar] = {
     float: Scalar("float", repr, float),  # only nan and the infinities need it
     complex: Scalar("complex", repr, complex),
     Decimal: Scalar("decimal", str, Decimal),
-    bytes: Scalar("bytes", _write_bytes, b64decode),
-    bytearray: Scalar("bytearray", _write_bytes, lambda text: bytearray(b64decode(text))),
+    bytes: Scalar("bytes", to_builtins, partial(convert, type=bytes)),  # as base64
+    bytearray: Scalar("bytearray", to_builtins, partial(convert, type=bytearray)),
     datetime: Scalar("datetime", _write_datetime, _read_datetime),
     date: Scalar("date", date.isoformat, date.fromisoformat),
     time: Scalar("time", time.isoformat, time.fromisoformat),
@@ -50,13 +53,26 @@ SCALARS: dict[type, Scalar] = {
     ),
     range: Scalar("range", lambda v: [v.start, v.stop, v.step], lambda v: range(*v)),
     UUID: Scalar("uuid", str, UUID),
-    type(Path()): Scalar("path", str, Path),
-    PurePosixPath: Scalar("posixpath", str, PurePosixPath),
-    PureWindowsPath: Scalar("windowspath", str, PureWindowsPath),
 }
-READERS = {scalar.tag: scalar.read for scalar in SCALARS.values()}
+# By name, since pathlib is slow to import.
+_PATHS = {
+    **dict.fromkeys(["PosixPath", "WindowsPath"], Scalar("path", str, partial(_read_path, "Path"))),
+    "PurePosixPath": Scalar("posixpath", str, partial(_read_path, "PurePosixPath")),
+    "PureWindowsPath": Scalar("windowspath", str, partial(_read_path, "PureWindowsPath")),
+}
+READERS = {scalar.tag: scalar.read for scalar in [*_SCALARS.values(), *_PATHS.values()]}
 
 _TEXTUAL_MODULES = ("ipaddress", "fractions", "pydantic.networks", "pydantic_core._pydantic_core")
+
+
+def is_path(cls: type) -> bool:
+    pathlib = sys.modules.get("pathlib")
+    return pathlib is not None and issubclass(cls, pathlib.PurePath)
+
+
+@lru_cache(maxsize=1024)
+def scalar_of(cls: type) -> Scalar | None:
+    return _PATHS.get(cls.__name__) if is_path(cls) else _SCALARS.get(cls)
 
 
 def is_textual(cls: type) -> bool:

@@ -7,7 +7,6 @@ ignores zones.
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from datetime import datetime, time, timedelta, tzinfo
 from functools import lru_cache
 from itertools import count
@@ -27,8 +26,7 @@ _START_OF_TIME = -62_135_000_000 * SECOND
 _END_OF_TIME = 250_000_000_000 * SECOND
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(Struct, frozen=True):
     """Ticks on some days, every `interval` from `start` up to and including `end`.
 
     A window that ends before it starts runs across midnight, and belongs to the day that it starts.

@@ -4,20 +4,19 @@ import inspect
 import sys
 import typing
 from collections import abc
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import PurePath
-from types import SimpleNamespace, UnionType
+from types import UnionType
 from typing import Any
 
 import msgspec
 
-from perdure.model.classes import is_pydantic, record_fields
+from perdure.model.classes import classes_in, is_pydantic, record_fields
 from perdure.model.errors import InvalidInput
-from perdure.model.scalars import is_secret, is_textual
+from perdure.model.hints import accepted_keys, bare, field_hints
+from perdure.model.scalars import is_path, is_secret, is_textual
 
-_UNIONS = (typing.Union, UnionType)
+UNIONS = (typing.Union, UnionType)
 _COLLECTIONS: dict[Any, Any] = {
     **dict.fromkeys([list, abc.Sequence, abc.MutableSequence, abc.Collection, abc.Iterable], list),
     **{cls: cls for cls in (tuple, set, frozenset)},
@@ -26,13 +25,11 @@ _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 
 # From 3.14 on, an annotation may name what is not defined yet, or only for type checkers.
 if sys.version_info >= (3, 14):
-    from annotationlib import Format, get_annotations
+    from annotationlib import Format
 
     signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
-    _annotations = partial(get_annotations, format=Format.FORWARDREF)
 else:
     signature_of = inspect.signature
-    _annotations = inspect.get_annotations
 
 
 def fit(value: Any, hint: Any, path: str) -> Any:
@@ -58,8 +55,8 @@ def _is_instance(value: Any, hint: Any) -> bool:
 def _fit_parts(value: Any, hint: Any, path: str) -> Any:
     """What msgspec does not take whole: unions of records, and containers of subclasses."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
-    if origin in _UNIONS:
-        return _fit_union(value, parts, path)
+    if origin in UNIONS:
+        return fit_union(value, parts, path)[1]
     if origin in _COLLECTIONS and parts and isinstance(value, list | tuple | set | frozenset):
         if origin is not tuple or parts[-1] is ...:
             parts = parts[:1] * len(value)
@@ -74,9 +71,11 @@ def _fit_parts(value: Any, hint: Any, path: str) -> Any:
     return NotImplemented
 
 
-def _fit_union(value: Any, parts: tuple[Any, ...], path: str) -> Any:
-    if any(_is_instance(value, part) for part in parts):
-        return value
+def fit_union(value: Any, parts: tuple[Any, ...], path: str) -> tuple[Any, Any]:
+    """The alternative that takes the value, and the value as that."""
+    for part in parts:
+        if _is_instance(value, part):
+            return part, value
 
     # A record drops the keys that it lacks, so the one that keeps the most comes first.
     def distance(part: Any) -> tuple[bool, int]:
@@ -86,7 +85,7 @@ def _fit_union(value: Any, parts: tuple[Any, ...], path: str) -> Any:
     problems = []
     for part in sorted(parts, key=distance):
         try:
-            return fit(value, part, path)
+            return part, fit(value, part, path)
         except InvalidInput as problem:
             problems.append(problem)
     raise problems[0]
@@ -104,11 +103,9 @@ def _field_names(hint: Any) -> set[str] | None:
 
 def _fit_unsupported(value: Any, hint: Any, path: str) -> Any:
     """The annotation holds, at some depth, one that msgspec refuses. Go down to it."""
+    if (inner := bare(hint)) is not hint:
+        return fit(value, inner, path)
     origin = typing.get_origin(hint)
-    if origin in (typing.Annotated, typing.Required, typing.NotRequired):
-        return fit(value, typing.get_args(hint)[0], path)
-    if type(hint).__name__ == "TypeAliasType":
-        return fit(value, hint.__value__, path)
     if (fitted := _fit_parts(value, hint, path)) is not NotImplemented:
         return fitted
     if _field_names(hint) is not None:
@@ -121,7 +118,7 @@ def _fit_unsupported(value: Any, hint: Any, path: str) -> Any:
 def _fit_record(value: Any, cls: Any, path: str) -> Any:
     if not isinstance(value, dict):
         raise InvalidInput(f"{path}: Expected `object`, got `{type(value).__name__}`")
-    hints = _field_hints(cls)
+    hints = field_hints(cls)
     spelled = getattr(cls, "__struct_encode_fields__", ())
     renamed = dict(zip(spelled, getattr(cls, "__struct_fields__", ()), strict=True))
     known = _field_names(cls) or ()
@@ -135,27 +132,6 @@ def _fit_record(value: Any, cls: Any, path: str) -> Any:
         return cls(**fields)
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"{path}: {error}") from None
-
-
-def _field_hints(cls: type) -> dict[str, Any]:
-    hints: dict[str, Any] = {}
-    for base in reversed(cls.__mro__):
-        names = getattr(sys.modules.get(base.__module__), "__dict__", {})
-        hints |= resolve(_annotations(base), names, {cls.__name__: cls})
-    return hints
-
-
-def resolve(
-    written: dict[str, Any], module: dict[str, Any], local: dict[str, Any]
-) -> dict[str, Any]:
-    """Annotations as types, one by one: a name that only type checkers import is `Any`."""
-    hints: dict[str, Any] = dict.fromkeys(written, Any)
-    for name, annotation in written.items():
-        if annotation is not inspect.Parameter.empty:
-            with suppress(NameError, AttributeError, TypeError, SyntaxError):
-                holder = SimpleNamespace(__annotations__={name: annotation})
-                hints |= typing.get_type_hints(holder, module, local, include_extras=True)
-    return hints
 
 
 def pydantic_bounds(hint: Any) -> Callable[[Any, str], None] | None:
@@ -194,7 +170,7 @@ def _convert_custom(cls: Any, value: Any) -> Any:
 
 
 def _is_written_as_text(cls: type) -> bool:
-    return issubclass(cls, PurePath) or is_textual(cls) or is_secret(cls)
+    return is_path(cls) or is_textual(cls) or is_secret(cls)
 
 
 def json_schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
@@ -211,8 +187,32 @@ def json_schema(hint: Any, definitions: dict[str, Any]) -> dict[str, Any]:
         (schema,), named = msgspec.json.schema_components([hint], schema_hook=custom)
     except Exception:
         # An annotation with no schema accepts anything here; the worker still checks it.
-        if typing.get_origin(hint) in _UNIONS:
+        if typing.get_origin(hint) in UNIONS:
             return {"anyOf": [json_schema(part, definitions) for part in typing.get_args(hint)]}
         return {}
     definitions.update(named)
+    for described in _objects([schema, definitions]):
+        _close(described, hint)
     return dict(schema)
+
+
+def _objects(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, dict) and schema.get("type") == "object" and "title" in schema:
+        yield schema
+    if isinstance(schema, dict | list):
+        for part in list(schema.values()) if isinstance(schema, dict) else schema:
+            yield from _objects(part)
+
+
+def _close(described: dict[str, Any], hint: Any) -> None:
+    """Lists the keys that a record takes. Its properties have only one spelling of each."""
+    title = str(described["title"]).partition("[")[0]
+    names: set[str] = set()
+    for cls in classes_in(hint).values():
+        own = getattr(cls, "model_config", {}).get("title") or cls.__name__
+        if own.partition("[")[0] == title:
+            if (keys := accepted_keys(cls)) is None:
+                return
+            names.update(keys)
+    if names and names.issuperset(described.get("properties", ())):
+        described["propertyNames"] = {"enum": sorted(names)}

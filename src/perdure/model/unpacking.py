@@ -4,28 +4,30 @@ from collections import deque
 from enum import Enum
 from typing import Any
 
-from perdure.model.classes import build_record, find_class, find_exception, record_fields
+from perdure.model.classes import find_class, find_exception, record_builder
 from perdure.model.exceptions import rebuild_error
 from perdure.model.packing import COLLECTIONS, MAPPINGS
 from perdure.model.scalars import READERS, Secret, is_secret, is_textual
 
+NESTED = frozenset({list, dict})
 _COLLECTIONS = {tag: cls for cls, tag in COLLECTIONS.items()}
 _MAPPINGS = {tag: cls for cls, tag in reversed(MAPPINGS.items())}
 
 
 class Unpacker:
-    """Unpacks one value. An instance that cannot be rebuilt comes as plain data, and is noted."""
+    """Unpacks one value, in place. An instance that cannot be rebuilt is noted, and stays plain."""
 
-    __slots__ = ("_hint", "problem")
+    __slots__ = ("_classes", "_hint", "problem")
 
     def __init__(self, hint: Any) -> None:
         self._hint = hint
+        self._classes: dict[str, type | None] = {}
         self.problem = ""
 
     def unpack(self, packed: Any) -> Any:
         cls = type(packed)
         if cls is list:
-            return [self.unpack(item) for item in packed]
+            return [self.unpack(item) if type(item) in NESTED else item for item in packed]
         if cls is not dict:
             return packed
         tag = packed.get("$")
@@ -37,27 +39,33 @@ class Unpacker:
             return self._error(packed)
         inner = self.unpack(packed["v"])
         try:
+            if "class" in packed:
+                return self._instance(packed, inner)
             if tag == "deque":
                 return deque(inner, packed.get("maxlen"))
             if tag in _COLLECTIONS:
                 return _COLLECTIONS[tag](inner)
-            if tag in _MAPPINGS:
-                return _MAPPINGS[tag](dict(inner))
-            return self._instance(packed, inner)
+            return _MAPPINGS[tag](dict(inner))
         except Exception as error:
             self.problem = self.problem or f"{packed.get('class', tag)}: {error}"
             return Secret(inner) if tag == "secret" else inner
 
     def _values(self, packed: dict[str, Any]) -> dict[str, Any]:
-        return {key: self.unpack(item) for key, item in packed.items()}
+        for key, item in packed.items():
+            if type(item) in NESTED:
+                packed[key] = self.unpack(item)
+        return packed
 
     def _instance(self, packed: dict[str, Any], inner: Any) -> Any:
-        tag, cls = packed["$"], find_class(packed["class"], self._hint)
+        tag, name = packed["$"], packed["class"]
+        if name not in self._classes:
+            self._classes[name] = find_class(name, self._hint)
+        cls = self._classes[name]
         if cls is None:
             raise LookupError("this process has not imported such a class")
         # Stored data may only name the kinds of class that packing writes.
-        if tag == "record" and record_fields(cls) is not None:
-            return build_record(cls, inner, self._values(packed.get("extra", {})))
+        if tag == "record" and (build := record_builder(cls)):
+            return build(inner, self._values(packed["extra"]) if "extra" in packed else {})
         if (
             (tag == "enum" and issubclass(cls, Enum))
             or (tag == "secret" and is_secret(cls))
