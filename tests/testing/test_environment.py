@@ -167,7 +167,7 @@ def test_using_it_from_an_activity_or_after_its_end_is_a_clear_error(env):
 
 def test_a_thread_is_refused_at_every_moment_of_a_call(env):
     def keep_calling(item):
-        for _ in range(2000):
+        for _ in range(4000):
             os.stat(".")  # lets the other thread go on
             with pytest.raises(PerdureError, match="one call at a time"):
                 env.advance(0)
@@ -177,7 +177,7 @@ def test_a_thread_is_refused_at_every_moment_of_a_call(env):
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-6)
     try:
-        assert env.run_workflow(kit_quotes) == [1] * 4
+        assert env.run_workflow(kit_quote, {"item": "a"}) == 1
     finally:
         sys.setswitchinterval(interval)
 
