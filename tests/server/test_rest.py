@@ -360,3 +360,15 @@ async def test_pages_of_events_add_up_to_the_audit_trail(api):
     pages = [await get(api, "/runs/r/events", limit=2, offset=n) for n in (0, 2, 4, 6)]
     assert list(map(len, pages)) == [2, 2, 1, 0]
     assert [event for page in pages for event in page] == await get(api, "/runs/r/events")
+
+
+async def test_a_long_stream_arrives_whole_and_in_order(api):
+    @workflow
+    async def chatty(ctx):
+        for number in range(1000):
+            ctx.emit(number)
+
+    await api.client.run_workflow(chatty, run_id="r")
+    *items, end = (await api.get("/runs/r/stream")).text.strip().split("\n\n")
+    assert [json.loads(item.partition("data: ")[2])["value"] for item in items] == [*range(1000)]
+    assert end.startswith("event: end")

@@ -210,7 +210,7 @@ async def test_saving_a_schedule_changes_only_what_was_edited(api, when):
     assert "already" in refusal(await api.post("/ui/schedule-form", data=twin), 409)
 
 
-async def test_saving_a_schedule_keeps_input_that_its_form_cannot_show(api):
+async def test_saving_a_schedule_keeps_input_that_its_form_cannot_show(sqlite_url):
     @workflow
     async def loose(ctx, region: str = "eu", **more): ...
 
@@ -218,11 +218,12 @@ async def test_saving_a_schedule_keeps_input_that_its_form_cannot_show(api):
     async def bare(ctx): ...
 
     data = {"region": "us", "since": date(2027, 1, 31), "ids": {1}}
-    for job in loose, bare:
-        await api.client.schedule_workflow(job, "0 0 1 1 *", data, schedule_id="s")
-        form = as_submitted(await read(api, "/ui/schedule-form?edit=s"))
-        (await api.post("/ui/schedule-form", data=form)).raise_for_status()
-        assert (await api.client.get_schedule("s")).input_data == data
+    async with serving(sqlite_url) as api:
+        for job in loose, bare:
+            await api.client.schedule_workflow(job, "0 0 1 1 *", data, schedule_id="s")
+            form = as_submitted(await read(api, "/ui/schedule-form?edit=s"))
+            (await api.post("/ui/schedule-form", data=form)).raise_for_status()
+            assert (await api.client.get_schedule("s")).input_data == data
 
 
 @pytest.mark.parametrize(
@@ -483,3 +484,19 @@ async def test_long_output_is_paged_without_a_gap(sqlite_url):
         (link,) = re.findall(r'href="[./]*([^"]*)">Earlier', latest)
         earlier = await read(api, f"/{html.unescape(link)}")
         assert re.findall(r"line-\d+-x+", earlier + latest) == lines and "Earlier" not in earlier
+
+
+async def test_a_huge_value_shows_its_start_and_says_how_much_is_left_out(sqlite_url):
+    @dataclass
+    class Report:
+        rows: list[int]
+
+    @workflow
+    async def big(ctx, few: list[int]) -> Report:
+        return Report(list(range(50_000)))
+
+    async with serving(sqlite_url) as api:
+        await api.client.run_workflow(big, {"few": [1, 2]}, run_id="r")
+        said = words(await read(api, "/ui/runs/r"))
+        assert '{ "rows": [ 0, 1, 2,' in said and '2997, "… 47,002 more" ] }' in said
+        assert '{ "few": [ 1, 2 ] }' in said

@@ -31,10 +31,11 @@ from perdure.model.views import Approval, Event, RunInfo, RunStatus, StreamItem
 from perdure.server.access import LOCAL_USER, Need, credential
 from perdure.server.paging import Before, Limit, LimitOrAll, page
 from perdure.server.rest_registry import list_pipelines
-from perdure.server.routing import Call, Routes, admit, refusal_for
+from perdure.server.routing import Call, Routes, admit, log, refusal_for
 
 routes = Routes("runs")
 _KEEP_ALIVE_SECONDS = 15
+_MOST_READY = 64
 Patience = Annotated[float, Query(gt=0, le=300)]
 
 
@@ -310,10 +311,27 @@ async def stream_run(
 async def _events(
     call: Call, run_id: str, items: AsyncIterator[StreamItem]
 ) -> AsyncIterator[bytes]:
+    """Items that are ready together share one look at the key and one write."""
+    # None follows the last event.
+    ready: asyncio.Queue[bytes | None] = asyncio.Queue(_MOST_READY)
+
+    async def read() -> None:
+        try:
+            secrets = await _withheld(call, run_id)
+            async for item in items:
+                item.value = _without(secrets, item.value)
+                kind = b"event: abandoned\n" if item.abandoned else b""
+                await ready.put(b"id: %d\n%s" % (item.cursor, kind) + _data(item))
+            await ready.put(b"event: end\n" + _data(await accepted(call, run_id)))
+        except Exception as error:
+            if not isinstance(error, PerdureError):
+                log.exception("the stream of run %s failed", run_id)
+            await ready.put(_error_event(error))
+        await ready.put(None)
+
     stop = asyncio.create_task(call.request.app.state.stopping.wait())
-    coming = asyncio.ensure_future(anext(items, None))
+    reading, coming = asyncio.create_task(read()), asyncio.create_task(ready.get())
     try:
-        secrets = await _withheld(call, run_id)
         while True:
             await asyncio.wait(
                 [coming, stop], timeout=_KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
@@ -325,15 +343,21 @@ async def _events(
             if not coming.done():
                 yield b":\n\n"
                 continue
-            if (item := coming.result()) is None:
-                break
-            item.value = _without(secrets, item.value)
-            kind = b"event: abandoned\n" if item.abandoned else b""
-            yield b"id: %d\n%sdata: %s\n\n" % (item.cursor, kind, codec.dump_plain(item))
-            coming = asyncio.ensure_future(anext(items, None))
-        yield b"event: end\ndata: %s\n\n" % codec.dump_plain(await accepted(call, run_id))
+            events = [coming.result(), *(ready.get_nowait() for _ in range(ready.qsize()))]
+            yield b"".join(filter(None, events))
+            if events[-1] is None:
+                return
+            coming = asyncio.create_task(ready.get())
     except PerdureError as error:
-        yield b"event: error\ndata: %s\n\n" % codec.dump_plain(refusal_for(error)[1])
+        yield _error_event(error)
     finally:
-        coming.cancel()
-        stop.cancel()
+        for task in reading, coming, stop:
+            task.cancel()
+
+
+def _data(value: Any) -> bytes:
+    return b"data: %s\n\n" % codec.dump_plain(value)
+
+
+def _error_event(error: Exception) -> bytes:
+    return b"event: error\n" + _data(refusal_for(error)[1])

@@ -3,16 +3,19 @@
 import re
 from collections.abc import Callable
 from datetime import datetime
+from itertools import takewhile
 from typing import Any
 
 import msgspec
 from markupsafe import Markup
 
 from perdure.model import codec
+from perdure.model.classes import record_fields
 from perdure.model.status import Status
 from perdure.model.times import SECOND, to_datetime, to_micros
 
 _LONGEST_TEXT = 100_000
+_MOST_PARTS = 3000
 _COMMAND_OR_TIME = re.compile(r"(`perdure [^`]*`|\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\+00:00)")
 _STATUS_NAMES = {Status.SUCCESS: "Succeeded", Status.FAILED_IGNORED: "Failed, ignored"}
 
@@ -20,6 +23,28 @@ _STATUS_NAMES = {Status.SUCCESS: "Succeeded", Status.FAILED_IGNORED: "Failed, ig
 def pretty(value: Any) -> str:
     """Made here and not in the browser, which would round large integers."""
     return msgspec.json.format(codec.dump_plain(value), indent=2).decode()
+
+
+def excerpt(value: Any) -> str:
+    """Like `pretty`, but without the end of a value that has more parts than anyone reads."""
+    room = _MOST_PARTS
+
+    def start_of(part: Any) -> Any:
+        nonlocal room
+        room -= 1
+        cls: Any = type(part)
+        if fields := record_fields(cls):
+            part = {name: getattr(part, name, None) for name in fields}
+        if not isinstance(part, dict | list | tuple):
+            return part
+        pairs = part.items() if isinstance(part, dict) else enumerate(part)
+        kept = {key: start_of(item) for key, item in takewhile(lambda _: room > 0, pairs)}
+        if len(kept) < len(part):
+            kept["…"] = f"… {len(part) - len(kept):,} more"
+        return kept if isinstance(part, dict) else list(kept.values())
+
+    start = start_of(value)
+    return pretty(value if room > 0 else start)
 
 
 def cut(text: str, most: int = _LONGEST_TEXT) -> str:
@@ -90,6 +115,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     each.__name__: each
     for each in (
         pretty,
+        excerpt,
         cut,
         duration,
         took,
