@@ -14,10 +14,10 @@ from tests.support.waiting import eventually
 # Leaves a grandchild that ignores TERM. A second attempt notes whether that one is still there.
 STUBBORN = """
 if [ -s pid ]; then
-    "$PYTHON" -c 'import fcntl; fcntl.flock(open("held"), fcntl.LOCK_EX | fcntl.LOCK_NB)'
+    "$PYTHON" -IS -c 'import fcntl; fcntl.flock(open("held"), fcntl.LOCK_EX | fcntl.LOCK_NB)'
     exit
 fi
-"$PYTHON" -c '
+"$PYTHON" -IS -c '
 import fcntl, os, signal, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 fcntl.flock(held := open("held", "w"), fcntl.LOCK_EX)
@@ -108,7 +108,7 @@ async def test_a_failed_command_says_why(pipes, keys, cause):
 
 
 async def test_a_timeout_ends_the_whole_group_before_the_retry(pipes):
-    run = await pipes.run(stubborn(timeout_seconds=2, retries=1))
+    run = await pipes.run(stubborn(timeout_seconds=5, retries=1))
     assert (run.status, run.steps[0].attempts) == (Status.SUCCESS, 2)
 
 
