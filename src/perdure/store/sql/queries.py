@@ -1,6 +1,8 @@
 """The client's side of the store, apart from what goes through the batcher."""
 
 from collections.abc import Sequence
+from functools import partial
+from math import inf
 from typing import Any
 
 import msgspec
@@ -21,11 +23,21 @@ from perdure.model.records import (
     lane_id,
 )
 from perdure.model.status import STOPPED, Status
-from perdure.store.sql.dialect import Session, Stale
+from perdure.store.sql.dialect import Database, Session, Stale
 from perdure.store.sql.foreign import ForeignSession
 from perdure.store.sql.ledger import Ledger
 from perdure.store.sql.parts import read_journals
-from perdure.store.sql.schema import DEFINITIONS, GATES, LANES, RUNS, search_term
+from perdure.store.sql.schema import (
+    DEFINITIONS,
+    GATES,
+    LANES,
+    RUNS,
+    Row,
+    RunRow,
+    Table,
+    search_term,
+)
+from perdure.store.sql.sharing import SharedRead
 from perdure.store.sql.transactions import Transactions
 from perdure.store.sql.transitions import Transitions
 
@@ -50,32 +62,54 @@ async def _first_entry(session: Session, run_id: str) -> tuple[Lane, bytes] | No
 
 
 class Queries(Transactions):
-    async def get_run(self, run_id: str) -> RunRecord | None:
-        async def read(session: Session) -> list[RunRecord]:
-            return await self._lanes.records(
-                session, await session.select(RUNS, "WHERE id = ?", run_id)
-            )
+    def __init__(self, database: Database) -> None:
+        super().__init__(database)
+        self._runs = SharedRead(self._read_runs)
+        self._gates = SharedRead(partial(self._read_groups, GATES, "run_id"))
+        self._definitions = SharedRead(partial(self._read_groups, DEFINITIONS, "name"))
 
-        return next(iter(await self._read(read)), None)
+    async def close(self) -> None:
+        try:
+            for shared in self._runs, self._gates, self._definitions:
+                await shared.close()
+        finally:
+            await super().close()
+
+    async def _read_runs(self, run_ids: list[str]) -> dict[str, tuple[RunRow, RunRecord]]:
+        async def read(session: Session) -> dict[str, tuple[RunRow, RunRecord]]:
+            rows = await session.select(RUNS, "WHERE id {in}", run_ids)
+            records = await self._lanes.records(session, rows)
+            return {row.id: (row, record) for row, record in zip(rows, records, strict=True)}
+
+        return await self._read(read)
+
+    async def _read_groups(
+        self, table: Table[Row], column: str, keys: list[str]
+    ) -> dict[str, list[Row]]:
+        groups: dict[str, list[Row]] = {}
+        where = f"WHERE {column} {{in}}"
+        for row in await self._read(lambda session: session.select(table, where, keys)):
+            groups.setdefault(getattr(row, column), []).append(row)
+        return groups
+
+    async def get_run(self, run_id: str) -> RunRecord | None:
+        found = await self._runs.get(run_id)
+        return found[1] if found else None
 
     async def read_journal(
         self, run_id: str, seq: int | None = None
     ) -> tuple[RunRecord, bytes, int] | None:
-        async def read(session: Session) -> tuple[RunRecord, bytes, int] | None:
-            runs = await session.select(RUNS, "WHERE id = ?", run_id)
-            if not runs:
-                return None
-            parts = await session.fetch(
-                "SELECT body FROM perdure_journal WHERE run_id = ? AND seq >= ? AND seq < ? "
-                "ORDER BY seq",
-                *(run_id, runs[0].base if seq is None else seq, runs[0].seq),
-            )
-            if not (parts or seq):  # it was pruned between the two reads
-                return None
-            (record,) = await self._lanes.records(session, runs)
-            return record, b"".join([part[0] for part in parts]), runs[0].seq
-
-        return await self._read(read)
+        if (found := await self._runs.get(run_id)) is None:
+            return None
+        row, record = found
+        if (first := row.base if seq is None else seq) >= row.seq:
+            return record, b"", row.seq
+        sql = "SELECT body FROM perdure_journal WHERE run_id = ? AND seq >= ? AND seq < ?"
+        parts = await self._read(
+            lambda session: session.fetch(f"{sql} ORDER BY seq", run_id, first, row.seq)
+        )
+        # With no parts, it was pruned between the two reads.
+        return (record, b"".join([part[0] for part in parts]), row.seq) if parts else None
 
     async def first_entry(self, run_id: str) -> tuple[Lane, bytes] | None:
         return await self._read(lambda session: _first_entry(session, run_id))
@@ -170,30 +204,27 @@ class Queries(Transactions):
         return await self._read(read)
 
     async def gates(self, run_id: str | None, assignee: str | None, limit: int) -> list[Gate]:
-        tests, values = ["(due_at IS NULL OR due_at > ?)"], [self.now(), run_id, assignee]
-        tests += [
-            f"{c} = ?" for c, v in (("run_id", run_id), ("assignee", assignee)) if v is not None
-        ]
-        where = f"WHERE {' AND '.join(tests)} ORDER BY {'step' if run_id else 'opened_at'} LIMIT ?"
-        given = [value for value in values if value is not None]
-        rows = await self._read(lambda session: session.select(GATES, where, *given, limit))
-        rows.sort(key=lambda row: (row.opened_at, row.step))
+        if run_id is None:
+            where = "WHERE (due_at IS NULL OR due_at > ?)" + " AND assignee = ?" * bool(assignee)
+            values = self.now(), *filter(None, [assignee]), limit
+            order = "ORDER BY opened_at LIMIT ?"
+            rows = await self._read(lambda s: s.select(GATES, f"{where} {order}", *values))
+        else:
+            rows, now = await self._gates.get(run_id) or [], self.now()
+            rows = [r for r in rows if assignee in (None, r.assignee) and (r.due_at or inf) > now]
+        rows = sorted(rows, key=lambda row: (row.opened_at, row.step))[:limit]
         return [msgspec.json.decode(row.gate, type=Gate) for row in rows]
 
     async def read_stream(self, run_id: str, after: int) -> StreamPage | None:
-        async def read(session: Session) -> StreamPage | None:
-            runs = await session.select(RUNS, "WHERE id = ?", run_id)
-            if not runs:
-                return None
-            page = StreamPage([], runs[0].emitted, runs[0].status in STOPPED)
-            if page.end > after:
-                sql = "SELECT at, step, body FROM perdure_stream WHERE run_id = ? AND seq > ?"
-                last = min(page.end, after + _STREAM_PAGE)
-                rows = await session.fetch(f"{sql} AND seq <= ? ORDER BY seq", run_id, after, last)
-                page.chunks = [Chunk(at, step, body or None) for at, step, body in rows]
-            return page
-
-        return await self._read(read)
+        if (found := await self._runs.get(run_id)) is None:
+            return None
+        page = StreamPage([], found[0].emitted, found[0].status in STOPPED)
+        if page.end > after:
+            sql = "SELECT at, step, body FROM perdure_stream WHERE run_id = ? AND seq > ?"
+            values = run_id, after, min(page.end, after + _STREAM_PAGE)
+            rows = await self._read(lambda s: s.fetch(f"{sql} AND seq <= ? ORDER BY seq", *values))
+            page.chunks = [Chunk(at, step, body or None) for at, step, body in rows]
+        return page
 
     async def voided(self, run_id: str, after: int) -> dict[int, int]:
         sql = (
@@ -204,7 +235,9 @@ class Queries(Transactions):
         return {row[0]: row[1] for row in rows}
 
     async def definitions(self, name: str | None = None) -> list[DefinitionInfo]:
-        where, values = ("", ()) if name is None else ("WHERE name = ?", (name,))
-        rows = await self._read(lambda session: session.select(DEFINITIONS, where, *values))
-        rows.sort(key=lambda row: row.registered_at)
+        if name is None:
+            rows = await self._read(lambda session: session.select(DEFINITIONS, ""))
+        else:
+            rows = await self._definitions.get(name) or []
+        rows = sorted(rows, key=lambda row: row.registered_at)
         return [msgspec.json.decode(row.info, type=DefinitionInfo) for row in rows]
