@@ -63,6 +63,23 @@ async def test_a_parent_that_waits_holds_no_slot(db_url):
         assert await client.run_workflow(fibonacci, {"n": 4}, timeout=30) == 3
 
 
+async def test_a_parent_of_more_children_than_slots_is_not_replayed_for_each_batch(sqlite_url):
+    loads = []
+
+    @workflow
+    async def leaf(number: int) -> int:
+        return number
+
+    @workflow
+    async def tree() -> int:
+        loads.append(None)
+        return sum(await asyncio.gather(*map(leaf, range(600))))
+
+    async with Client(sqlite_url) as client, Worker(sqlite_url, max_concurrent_workflows=10):
+        assert await client.run_workflow(tree) == sum(range(600))
+    assert len(loads) < 5  # a machine that stalls can make it leave memory
+
+
 async def test_no_descendant_escapes_a_cancel_while_grandchildren_start(client):
     @workflow
     async def tree(depth: int) -> None:

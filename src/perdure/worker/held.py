@@ -89,6 +89,10 @@ class HeldRun(Driver, ABC):
         if claim.mail is not None:
             self._mailbox.add(claim.mail)
 
+    @property
+    def replay_length(self) -> int:
+        return self._execution.position if self._execution else 0
+
     @abstractmethod
     def advance(self) -> None:
         """Deliver all that has happened and submit what follows. Call it from a plain callback."""

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
+from heapq import nlargest
 from typing import TYPE_CHECKING, Any
 
 from perdure.authoring.activity import Activity
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 # The host application's other callbacks get a turn after this long.
 _SLICE_SECONDS = 0.02
 _SPEC_SECONDS = 1.0
+_CHEAP_REPLAY = 100  # journal entries
 
 
 class Host:
@@ -251,6 +253,16 @@ class Host:
             listener(run.run_id, run.lane, last)
         if not self.runs:
             self.emptied.set()
+
+    def make_room(self, kind: DefinitionKind) -> None:
+        """Waiting runs leave, but for the few that are costly to replay.
+
+        Else a parent of many children would be replayed for each batch of their results.
+        """
+        idle = [run for run in self.idle if run.lane.kind == kind]
+        costly = [run for run in idle if run.replay_length > _CHEAP_REPLAY]
+        kept = set(nlargest(self.taken[kind] // 2, costly, key=lambda run: run.replay_length))
+        self.send_away([run for run in idle if run not in kept])
 
     def send_away(self, runs: list[HeldRun]) -> None:
         """Have them leave as soon as they have nothing running."""

@@ -191,7 +191,7 @@ class Poller:
             if len(claims) >= limit and not backlog.suspects:
                 starved.add(lane.kind)
                 if host.room_for(lane) <= 0:
-                    host.send_away([run for run in host.idle if run.lane.kind == lane.kind])
+                    host.make_room(lane.kind)
         host.starved = starved
         return again
 
