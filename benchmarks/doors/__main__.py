@@ -18,13 +18,16 @@ FAR = "-2ms"
 NEAR_DATABASES = ["sqlite", "postgresql", "mysql"]
 FAR_DATABASES = [f"postgresql{FAR}", f"mysql{FAR}"]
 GROWTH = 10
-_ONLY_BY_DATABASE = ("own-ids", "text-100B", "records-100B", "workers-1", "workers-2", "backlog")
+QUICK_CASES = [name for name in CASES if name != "backlog"]
+# In the others, a door does the same as in the plain case.
+_BY_DOOR = "plain lone text-500kB records-500kB many-children signals approvals updates queries"
 # Cases, doors and databases.
 SLICES = [
-    ([name for name in CASES if name not in _ONLY_BY_DATABASE], list(DOORS), ["sqlite"]),
+    ([*_BY_DOOR.split(), "stream", "other-worker", "any-language"], list(DOORS), ["sqlite"]),
     (["plain"], list(DOORS), NEAR_DATABASES),
-    (list(CASES), ["async"], NEAR_DATABASES),
-    (["plain", "lone", "one-child", "signals"], ["async"], FAR_DATABASES),
+    (QUICK_CASES, ["async"], NEAR_DATABASES),
+    (["backlog"], ["async"], ["sqlite", "postgresql"]),
+    (["plain", "lone", "signals", "approvals", "other-worker"], ["async"], FAR_DATABASES),
 ]
 
 
@@ -50,7 +53,7 @@ def slices_of(options):
     if not (options.cases or options.doors or options.dbs):
         return SLICES
     choices = (
-        (options.cases or [name for name in CASES if name != "backlog"], CASES),
+        (options.cases or QUICK_CASES, CASES),
         (options.doors or ["async"], DOORS),
         (options.dbs or ["sqlite"], NEAR_DATABASES + FAR_DATABASES),
     )

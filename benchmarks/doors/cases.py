@@ -24,6 +24,8 @@ class Case:
     helper: str = ""
     # Whether the workers wait until all runs are stored.
     held: bool = False
+    # Makes, for a size, what must not be made while the clock runs.
+    ready: Callable = lambda size: None
 
     @property
     def is_one_run(self):
@@ -117,8 +119,11 @@ def carry(make, size):
     return many(one)
 
 
-def carry_one(make):
-    return lambda door, name, kilobytes: carry(make, 1000 * kilobytes)(door, name, 1)
+def one_large(make):
+    def drive(door, name, kilobytes):
+        return carry(make, 1000 * kilobytes)(door, name, 1)
+
+    return Case("carrying", drive, 500, "kB", ready=lambda kilobytes: make(1000 * kilobytes))
 
 
 CASES = {
@@ -127,10 +132,10 @@ CASES = {
     "own-ids": Case("plain", many(run_with_own_id)),
     "text-100B": Case("carrying", carry(text, 100)),
     "text-10kB": Case("carrying", carry(text, 10_000), 30),
-    "text-500kB": Case("carrying", carry_one(text), 500, "kB"),
+    "text-500kB": one_large(text),
     "records-100B": Case("carrying", carry(records, 100)),
     "records-10kB": Case("carrying", carry(records, 10_000), 10),
-    "records-500kB": Case("carrying", carry_one(records), 500, "kB"),
+    "records-500kB": one_large(records),
     "sync-activities": Case("threaded", many(run)),
     "pydantic": Case("modelled", many(run)),
     "one-child": Case("parent", many(run), 50),

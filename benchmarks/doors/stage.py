@@ -120,6 +120,7 @@ async def call(done, place, case_name, door_name, size, answer):
     async with door.opened(door.worker == "caller" and not case.workers):
         if not case.held:
             await (await door.prepare(case, 1))[0]()
+        case.ready(size)
         timed, units = await door.prepare(case, size)
         cpu, trips = sum(map(cpu_seconds, pids)), place.round_trips.value
         with Stopwatch() as watch:

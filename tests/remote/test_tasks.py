@@ -170,13 +170,13 @@ async def test_a_heartbeat_learns_of_a_cancel(admin, call, stranger):
     assert await stranger.poll(wait=0) is None
 
 
-@pytest.mark.parametrize("lease", [1.5])
+@pytest.mark.parametrize("lease", [4])
 async def test_heartbeats_keep_a_task_and_silence_passes_it_on(admin, call, stranger):
     run_id = await call()
     first = await stranger.poll()
     for _ in range(10):
         assert await stranger.report(first, "heartbeat") == 200
-        assert await stranger.poll(wait=0.2) is None
+        assert await stranger.poll(wait=0.5) is None
     second = await stranger.poll()
     assert second["idempotency_key"] == first["idempotency_key"]
     assert await stranger.report(first, "complete", result="stale") == 409

@@ -27,3 +27,5 @@ class Traffic:
 
         monkeypatch.setattr(Carrier, "call", counted)
         monkeypatch.setattr(HttpStore, "join_group", joined)
+        if own_groups:  # a new topic's first answer can be slow, and HTTP would then take over
+            monkeypatch.setattr("perdure.store.remote.carrier._REPLY_SECONDS", 30)
