@@ -124,6 +124,14 @@ def test_a_value_comes_back_with_its_exact_types_and_its_digest(value):
 
 
 @seeded
+@given(values | st.sampled_from([math.inf, {"$": "set", "v": []}, {1: 2}, {"a": [Colour.RED]}]))
+def test_a_value_in_a_long_plain_list_keeps_its_exact_types(value):
+    rows = [{"id": 1, "tags": ["a", 1.5, None]}] * 40 + [{"id": 2, "tags": [value]}]
+    assert exactly(copied(rows)) == exactly(rows)
+    assert codec.to_json(rows)[-1] == codec.to_json(rows[-1])
+
+
+@seeded
 @given(values)
 def test_every_value_can_be_shown_as_strict_json(value):
     shown = codec.to_json(value)
@@ -290,6 +298,7 @@ def nested(depth, width=1):
         (lambda: "\ud800", "cannot be stored"),
         (lambda: {"\ud800", "a"}, "cannot be stored"),
         (lambda: 10**5000, "cannot be stored"),
+        (lambda: [nested(100)] * 40, "nested deeper than the limit of 100"),
         (lambda: nested(101), "nested deeper than the limit of 100"),
         (lambda: "x" * (16 << 20), "limit of 16 MiB"),
         (lambda: ["x" * 1_000_000] * 100_000, "limit of 16 MiB"),
@@ -303,7 +312,8 @@ def test_what_cannot_be_kept_is_refused_with_the_cause(make, cause):
 
 
 def test_nesting_up_to_the_limit_is_kept():
-    assert copied(nested(100)) == nested(100)
+    for value in nested(100), [nested(99)] * 40:
+        assert copied(value) == value
 
 
 class Declined(Exception):

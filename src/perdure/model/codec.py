@@ -86,17 +86,17 @@ def stored_to_json(data: bytes | msgspec.Raw, *, reveal: bool = False) -> Any:
 
 
 def _untag(packed: Any, reveal: bool = False) -> Any:
-    """Changes `packed`, which is the caller's own."""
     if type(packed) is list:
         return [_untag(item, reveal) if type(item) in NESTED else item for item in packed]
     if type(packed) is not dict:
         return packed
     tag = packed.get("$")
     if tag is None:
+        plain = packed.copy()
         for key, item in packed.items():
             if type(item) in NESTED:
-                packed[key] = _untag(item, reveal)
-        return packed
+                plain[key] = _untag(item, reveal)
+        return plain
     inner = _untag(packed["v"], reveal)
     if tag in _MAPPING_TAGS:
         return {k if type(k) is str else _encode(k).decode(): item for k, item in inner}

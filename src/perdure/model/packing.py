@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
+from itertools import chain, compress, repeat
 from math import isfinite
+from operator import is_
 from typing import Any
 
 import msgspec
@@ -27,6 +29,8 @@ MAPPINGS: dict[type, str] = {
     Counter: "counter",
 }
 _AS_THEY_ARE = frozenset({int, bool, type(None)})
+_PLAIN = _AS_THEY_ARE | {str, float, list, dict}
+_MANY = 32
 are_text = frozenset({str}).issuperset
 encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
@@ -51,15 +55,52 @@ def encoded(encode: Callable[[Any], bytes], packed: Any) -> bytes:
 _order = partial(encoded, encode_sorted)
 
 
-class Packer:
-    """Packs one value. As an `identity`, it leaves out what a harmless refactoring changes."""
+def _of_type(cls: type, values: list[Any], classes: set[type]) -> list[Any]:
+    if cls not in classes:
+        return []
+    if len(classes) == 1:
+        return values
+    return list(compress(values, map(is_, map(type, values), repeat(cls))))
 
-    __slots__ = ("_identity", "_open", "_room")
+
+def _plain_size(values: list[Any], depth: int, room: float) -> int | None:
+    """None unless the values are JSON as they are, and within the limits.
+
+    It goes level by level, so that the built-ins do the work of each item.
+    """
+    size = 2 * len(values)
+    for _ in range(depth, MAX_NESTING):
+        if not (classes := set(map(type, values))) <= _PLAIN:
+            return None
+        texts, floats, lists, dicts = (
+            _of_type(c, values, classes) for c in (str, float, list, dict)
+        )
+        size += sum(map(len, texts)) + 2 * sum(map(len, lists)) + 4 * sum(map(len, dicts))
+        if size > room or not all(map(isfinite, floats)):
+            return None
+        keys = list(chain.from_iterable(dicts))
+        if not are_text(map(type, keys)) or "$" in set(keys):
+            return None
+        size += sum(map(len, keys))
+        values = [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, dicts))]
+        if not values:
+            return size
+    return None
+
+
+class Packer:
+    """Packs one value. As an `identity`, it leaves out what a harmless refactoring changes.
+
+    What it returns may share lists and dicts with the value.
+    """
+
+    __slots__ = ("_identity", "_may_be_plain", "_open", "_room")
 
     def __init__(self, identity: bool = False, room: float = MAX_PAYLOAD_BYTES) -> None:
         self._identity = identity
         # Counted on the way, so that a value which repeats its parts is refused before it unfolds.
         self._room = room
+        self._may_be_plain = True
         self._open: tuple[int, ...] = ()  # the ids of the instances around the one being packed
 
     def pack(self, value: Any, depth: int = 0) -> Any:
@@ -86,6 +127,11 @@ class Packer:
             raise too_large()
 
     def _items(self, values: Any, depth: int) -> list[Any]:
+        if len(values) >= _MANY and self._may_be_plain:
+            if (size := _plain_size(items := list(values), depth, self._room)) is not None:
+                self._spend(size)
+                return items
+            self._may_be_plain = False  # or each list within would be looked through again
         self._spend(2 * len(values))
         items = [item if type(item) in _AS_THEY_ARE else self.pack(item, depth) for item in values]
         self._spend(0)
