@@ -13,7 +13,7 @@ from perdure.model.flow import Limits, check_limits
 from perdure.model.limits import MAX_PAGE, check_name, check_page
 from perdure.model.masking import MASK
 from perdure.model.records import Lane, RunFilter, new_token, queue_scope
-from perdure.model.schedules import Backfilled, ScheduleOptions, StoredSchedule, make_spec
+from perdure.model.schedules import Backfilled, ScheduleOptions, StoredSchedule, make_spec, tick_of
 from perdure.model.status import Status
 from perdure.model.times import SECOND, to_datetime, to_micros
 from perdure.model.views import ScheduleInfo, TickInfo
@@ -58,10 +58,10 @@ class Scheduling(ClientBase):
         store = (await self._open()).store
         await self._schedule(schedule_id)
         runs = await store.list_runs(RunFilter(schedule=schedule_id, limit=check_page(limit)))
-        ticks = [
-            TickInfo(_tick_of(run.run_id, run.created_at), run.status, run.run_id, run.detail)
-            for run in runs
-        ]
+        ticks = []
+        for run in runs:
+            at = to_datetime(tick_of(schedule_id, run.run_id) or run.created_at)
+            ticks.append(TickInfo(at, run.status, run.run_id, run.detail))
         # A backfill may have made up for a skip.
         made = {to_micros(tick.scheduled_for) for tick in ticks}
         skips = [skip for skip in await store.skips(schedule_id, limit) if skip.at not in made]
@@ -122,11 +122,6 @@ class Scheduling(ClientBase):
 
 def _id(schedule_id: str) -> str:
     return check_name("a schedule's id", schedule_id)
-
-
-def _tick_of(run_id: str, created_at: int) -> datetime:
-    stamp = run_id.rpartition("@")[2]
-    return to_datetime(created_at) if stamp.startswith("trigger") else datetime.fromisoformat(stamp)
 
 
 def _info(stored: StoredSchedule) -> ScheduleInfo:

@@ -212,6 +212,21 @@ class Execution:
         """No other step of any run has this key, not even under a run id that is used again."""
         return sha256(f"{self.created.seed}:{step}:{self.run_id}".encode()).hexdigest()[:32]
 
+    def idempotency_key(self, step: int) -> str:
+        """A run that is one step of another has that step's key."""
+        return self.created.call.key if self.created.call else self.key_of(step)
+
+    @property
+    def caller_id(self) -> str:
+        """The run whose code has called its steps."""
+        created = self.created
+        return created.parent.run_id if created.call and created.parent else self.run_id
+
+    def attempt_at(self, step: int) -> int:
+        """The number of the step's next attempt."""
+        failed = 0 if self.recall is None else self.recall.failed_attempts.get(step, 0)
+        return failed + 1 + (self.created.call.failed_attempts if self.created.call else 0)
+
     def report(self, context: dict[str, Any]) -> None:
         if not self.replaying:
             error = type(context.get("exception")).__name__

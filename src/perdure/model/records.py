@@ -227,12 +227,12 @@ class Claim(Struct):
     lane: Lane
     token: int
     seq: int
-    strikes: int
-    # Whether its last holder died or stopped in mid-run.
-    interrupted: bool
     journal: bytes
-    mail_taken: int
-    mail: Mail | None
+    strikes: int = 0
+    # Whether its last holder died or stopped in mid-run.
+    interrupted: bool = False
+    mail_taken: int = 0
+    mail: Mail | None = None
 
 
 class Backlog(Struct):

@@ -28,6 +28,7 @@ FINISHED = frozenset({Status.SUCCESS, Status.FAILED, Status.CANCELLED})
 # Nothing more happens to these unless someone resumes them.
 STOPPED = FINISHED | {Status.SUSPENDED}
 RUN_STATUSES = tuple(s for s in Status if s not in (Status.FAILED_IGNORED, Status.SKIPPED))
+UNFINISHED = tuple(status for status in RUN_STATUSES if status not in FINISHED)
 
 # Looking a member up on its class is slow enough to show in every turn.
 PENDING, RUNNING, WAITING = Status.PENDING, Status.RUNNING, Status.WAITING

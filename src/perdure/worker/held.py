@@ -233,10 +233,7 @@ class HeldRun(Driver, ABC):
             self._was_refused = self._cancel_came_first = False
         if turn.effects is not None and turn.effects.restart:
             self._close()
-            journal = turn.effects.restart
-            self._claim = Claim(
-                self.run_id, self.lane, self.token, self._seq, 0, False, journal, 0, None
-            )
+            self._claim = Claim(self.run_id, self.lane, self.token, self._seq, turn.effects.restart)
             host.schedule(self)
             return
         if execution.abandoned:

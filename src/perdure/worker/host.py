@@ -192,7 +192,7 @@ class Host:
     def settle_lease(self, run: HeldRun, journal: bytes, stored: bool) -> None:
         if stored:
             seq = len(split(journal))
-            run.take_over(Claim(run.run_id, run.lane, run.token, seq, 0, False, journal, 0, None))
+            run.take_over(Claim(run.run_id, run.lane, run.token, seq, journal))
             self.schedule(run)
         else:
             self.let_go(run)

@@ -116,16 +116,14 @@ def _take_on(
 
 
 def _task(execution: Execution, activity: Activity[..., Any], frozen: Any, step: int) -> Task:
-    created, call = execution.created, execution.created.call
     plain = codec.stored_to_json(frozen, reveal=True) if isinstance(frozen, bytes) else frozen
-    failed = execution.past().failed_attempts.get(step, 0) + (call.failed_attempts if call else 0)
     return Task(
         activity=activity.name,
         args=list(plain[0]),
         kwargs=plain[1],
-        run_id=created.parent.run_id if call and created.parent else execution.run_id,
-        attempt=failed + 1,
-        idempotency_key=call.key if call else execution.key_of(step),
-        metadata=codec.stored_to_json(created.metadata, reveal=True),
+        run_id=execution.caller_id,
+        attempt=execution.attempt_at(step),
+        idempotency_key=execution.idempotency_key(step),
+        metadata=codec.stored_to_json(execution.created.metadata, reveal=True),
         timeout=activity.chosen_timeout,
     )

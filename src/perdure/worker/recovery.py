@@ -71,8 +71,7 @@ def is_stale(entry: Entry, execution: Execution) -> bool:
 
 
 def cut_off(execution: Execution, command: Command, now: int) -> Failed:
-    call = execution.created.call
-    key = call.key if call else execution.key_of(command.step)
+    key = execution.idempotency_key(command.step)
     problem = f"activity {command.name!r} was cut off, and may have had its effect"
     return Failed(now, command.step, Failure.of(OutcomeUnknown(problem, key)))
 

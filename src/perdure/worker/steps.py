@@ -35,11 +35,8 @@ class Holder(Protocol):
 
 class Attempt(ActivityContext):
     def __init__(self, execution: Execution, command: Command, holder: Holder) -> None:
-        recall = execution.recall
         self.name = command.name
-        self.attempt = 1 if recall is None else recall.failed_attempts.get(command.step, 0) + 1
-        if call := execution.created.call:
-            self.attempt += call.failed_attempts
+        self.attempt = execution.attempt_at(command.step)
         self.execution = execution
         self.command = command
         self.holder = holder
@@ -57,13 +54,11 @@ class Attempt(ActivityContext):
 
     @property
     def run_id(self) -> str:
-        created = self.execution.created
-        return created.parent.run_id if created.call and created.parent else self.execution.run_id
+        return self.execution.caller_id
 
     @property
     def idempotency_key(self) -> str:
-        call = self.execution.created.call
-        return call.key if call else self.execution.key_of(self.command.step)
+        return self.execution.idempotency_key(self.command.step)
 
     @property
     def metadata(self) -> Metadata:

@@ -44,12 +44,16 @@ async def slots_of(session: Session, scope: str) -> list[int]:
     return [_slot(lane) for lane in starmap(Lane, lanes) if scope in lane.scopes]
 
 
+def limits_of(row: LimitRow) -> Limits:
+    return Limits(**msgspec.json.decode(row.limits))
+
+
 class _Scope:
     """One limit, locked."""
 
     def __init__(self, row: LimitRow, now: int) -> None:
         self.row = row
-        self.limits = Limits(**msgspec.json.decode(row.limits))
+        self.limits = limits_of(row)
         self.lanes: list[int] = []
         self._now = now
         self._per = round(to_seconds("per", self.limits.per) * SECOND)
@@ -135,7 +139,7 @@ class Admissions(Claims):
 
     async def limits(self) -> dict[str, Limits]:
         rows = await self._read(lambda session: session.select(LIMITS, ""))
-        return {row.scope: Limits(**msgspec.json.decode(row.limits)) for row in rows}
+        return {row.scope: limits_of(row) for row in rows}
 
     async def start_debounced(self, start: Turn) -> str:
         new = start.new

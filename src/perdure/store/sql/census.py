@@ -1,11 +1,10 @@
 """Counts for metrics. They read indexes only, and nothing of finished runs."""
 
 from perdure.model.operating import Census, QueueLoad
-from perdure.model.status import FINISHED, RUN_STATUSES, Status
+from perdure.model.status import UNFINISHED, Status
 from perdure.store.sql.claims import Claims
 from perdure.store.sql.dialect import Session
 
-_UNFINISHED = [status for status in RUN_STATUSES if status not in FINISHED]
 _BY_STATUS = (
     "SELECT status, COUNT(*) FROM perdure_runs {by[status]} WHERE status {in} GROUP BY status"
 )
@@ -24,11 +23,11 @@ class Counting(Claims):
         workers = sum(peer.alive and not peer.holds_one_task for peer in await self.peers())
 
         async def read(session: Session) -> Census:
-            census = Census(self.now(), [], dict.fromkeys(_UNFINISHED, 0), workers)
+            census = Census(self.now(), [], dict.fromkeys(UNFINISHED, 0), workers)
             for queue, depth, oldest in await session.fetch(_BY_QUEUE, census.at):
                 if queue is not None:  # else its runs were taken meanwhile
                     census.queues.append(QueueLoad(queue, int(depth), oldest))
-            for status, count in await session.fetch(_BY_STATUS, list(map(str, _UNFINISHED))):
+            for status, count in await session.fetch(_BY_STATUS, list(map(str, UNFINISHED))):
                 census.unfinished[Status(status)] = count
             return census
 

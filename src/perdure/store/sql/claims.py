@@ -236,9 +236,9 @@ class Claims(Transactions):
                 lanes[run.lane],
                 run.token,
                 run.seq,
+                journals[run.id],
                 run.strikes,
                 interrupted,
-                journals[run.id],
                 run.mail_taken,
                 mail.get(run.id),
             )

@@ -1,11 +1,8 @@
 """Reads that explain and check runs."""
 
-import msgspec
-
-from perdure.model.flow import Limits
 from perdure.model.records import KEYED, FullLimit, RunRecord
-from perdure.model.status import FINISHED, RUN_STATUSES
-from perdure.store.sql.admission import slots_of
+from perdure.model.status import UNFINISHED
+from perdure.store.sql.admission import limits_of, slots_of
 from perdure.store.sql.dialect import Session
 from perdure.store.sql.parts import read_journals
 from perdure.store.sql.schema import LIMITS, RUNS
@@ -14,14 +11,13 @@ from perdure.store.sql.transactions import Transactions
 _MOST_HOLDERS = 5
 _PAGE_RUNS = 500
 _PAGE_BYTES = 8_000_000
-_UNFINISHED = [status for status in RUN_STATUSES if status not in FINISHED]
 # One statement, so that a run whose status changes meanwhile is still found once.
 _NEXT_UNFINISHED = (
     " UNION ALL ".join(
         "SELECT * FROM (SELECT created_at, id FROM perdure_runs {by[status]} "
         f"WHERE status = '{status}' AND created_at >= ? AND (created_at > ? OR id > ?) "
         f"ORDER BY created_at, id LIMIT {_PAGE_RUNS}) AS {status}_runs"
-        for status in _UNFINISHED
+        for status in UNFINISHED
     )
     + f" ORDER BY created_at, id LIMIT {_PAGE_RUNS}"
 )
@@ -43,7 +39,7 @@ class Inspecting(Transactions):
             lane, key = (await self._lanes.of(session, runs))[runs[0].lane], runs[0].run_key
             full = []
             for row in await session.select(LIMITS, "WHERE scope {in}", list(lane.scopes) or [""]):
-                limits = Limits(**msgspec.json.decode(row.limits))
+                limits = limits_of(row)
                 slots = await slots_of(session, row.scope)
                 if limits.concurrency:
                     taken, holders = await _holders(session, slots)
@@ -61,7 +57,7 @@ class Inspecting(Transactions):
 
     async def unfinished(self, created_at: int, run_id: str) -> list[tuple[RunRecord, bytes]]:
         async def read(session: Session) -> list[tuple[RunRecord, bytes]]:
-            after = [created_at, created_at, run_id] * len(_UNFINISHED)
+            after = [created_at, created_at, run_id] * len(UNFINISHED)
             ids = [row[1] for row in await session.fetch(_NEXT_UNFINISHED, *after)]
             rows = {run.id: run for run in await session.select(RUNS, "WHERE id {in}", ids or [""])}
             runs, size = [], 0

@@ -6,7 +6,7 @@ from typing import Any
 from perdure.model.records import Lane, Mail, RunRecord
 from perdure.model.status import Status
 from perdure.store.sql.dialect import Session
-from perdure.store.sql.schema import LANES, RunRow
+from perdure.store.sql.schema import LANES, RUNS, RunRow
 
 
 async def read_journals(
@@ -60,6 +60,11 @@ class Lanes:
                     kind, row.name, row.version, row.queue, row.priority, row.flow
                 )
         return self.known
+
+    async def newest_first(self, session: Session, run_ids: list[str]) -> list[RunRecord]:
+        runs = await session.select(RUNS, "WHERE id {in}", run_ids) if run_ids else []
+        runs.sort(key=lambda run: (run.created_at, run.id), reverse=True)
+        return await self.records(session, runs)
 
     async def records(self, session: Session, runs: Sequence[RunRow]) -> list[RunRecord]:
         lanes = await self.of(session, runs)

@@ -169,9 +169,7 @@ class Queries(Transactions):
             order = f"ORDER BY {created_at} DESC, {by_id} DESC LIMIT ?"
             sql = f"SELECT r.id FROM {source} WHERE {' AND '.join(tests)} {order}"
             ids = [row[0] for row in await session.fetch(sql, *values, wanted.limit)]
-            runs = await session.select(RUNS, "WHERE id {in}", ids) if ids else []
-            runs.sort(key=lambda run: (run.created_at, run.id), reverse=True)
-            return await self._lanes.records(session, runs)
+            return await self._lanes.newest_first(session, ids)
 
         return await self._read(read)
 

@@ -251,5 +251,5 @@ def _lease(ledger: Ledger, tickers: list[Ticker], worker_id: str, firing: Firing
                 room[lane.kind] -= 1
                 ledger.hold(run, worker_id, run.nonce)
                 seq = len(split(journal))
-                claims.append(Claim(run.id, lane, run.token, seq, 0, False, journal, 0, None))
+                claims.append(Claim(run.id, lane, run.token, seq, journal))
     return claims

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from perdure.model.records import RunFilter, RunRecord
 from perdure.model.status import Status
 from perdure.store.sql.dialect import Session
-from perdure.store.sql.schema import RUNS, search_term
+from perdure.store.sql.schema import search_term
 from perdure.store.sql.transactions import Transactions
 
 _SCAN_FOR_ONE_FILTER = 500
@@ -60,7 +60,7 @@ class Survey(Transactions):
 
         async def read(session: Session) -> list[RunRecord]:
             rows = await session.fetch(sql)
-            runs = await self._newest_first(session, [row[0] for row in rows if row[0]])
+            runs = await self._lanes.newest_first(session, [row[0] for row in rows if row[0]])
             # Not tested in SQL, where MariaDB would go through every run that is not yet due.
             return [run for run in runs if run.due_at is not None and run.due_at <= self.now()]
 
@@ -115,14 +115,9 @@ class Survey(Transactions):
                 "ORDER BY d.created_at DESC, d.id DESC LIMIT ?",
                 *(*bound, *values, wanted.limit + 1),
             )
-            runs = await self._newest_first(session, [row[0] for row in rows[: wanted.limit]])
+            runs = await self._lanes.newest_first(session, [row[0] for row in rows[: wanted.limit]])
             if runs and len(rows) > wanted.limit:
                 return runs, Place(runs[-1].created_at, runs[-1].run_id)
             return runs, next(iter(edge), None)
 
         return await self._read(read)
-
-    async def _newest_first(self, session: Session, ids: list[str]) -> list[RunRecord]:
-        runs = await session.select(RUNS, "WHERE id {in}", ids) if ids else []
-        runs.sort(key=lambda run: (run.created_at, run.id), reverse=True)
-        return await self._lanes.records(session, runs)
