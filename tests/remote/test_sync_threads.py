@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from perdure import SyncClient, activity
+from perdure import PerdureError, RunNotFound, SyncClient, activity, workflow
 
 
 def test_each_of_many_threads_gets_its_own_answers(sqlite_url):
@@ -42,3 +42,34 @@ def test_an_interrupt_ends_the_wait_and_leaves_the_run_and_the_client_alone(sqli
     finally:
         interrupted.set()
         signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture
+def counting():
+    @workflow
+    async def counting(ctx, count: int) -> None:
+        for number in range(count):
+            ctx.emit(number)
+        await ctx.wait_for_signal("end")
+
+    return counting
+
+
+@pytest.mark.parametrize("count", [1, 64, 65, 300])
+def test_a_stream_gives_each_item_while_its_run_goes_on(sqlite_url, counting, count):
+    with SyncClient(sqlite_url, auto_start_worker=True) as client:
+        run_id = client.start_workflow(counting, {"count": count})
+        items = client.stream_workflow(run_id)
+        assert [next(items).value for _ in range(count)] == list(range(count))
+        client.signal_workflow(run_id, "end")
+        assert list(items) == []
+        with pytest.raises(RunNotFound):
+            list(client.stream_workflow("none"))
+
+
+def test_a_stream_that_outlives_its_client_does_not_pass_for_complete(sqlite_url, counting):
+    with SyncClient(sqlite_url, auto_start_worker=True) as client:
+        items = client.stream_workflow(client.start_workflow(counting, {"count": 300}))
+        next(items)
+    with pytest.raises(PerdureError, match="closed"):
+        list(items)

@@ -5,7 +5,6 @@ import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial, wraps
 from queue import SimpleQueue
@@ -19,6 +18,7 @@ from perdure.store.interface import Borrowed
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_MOST_AHEAD = 64
 
 
 # What a calling thread waits on: work that only it may do, and at last the task that has ended.
@@ -111,20 +111,49 @@ def _blocking(
 
 
 def _iterating(
-    method: Callable[Concatenate[Client, P], AsyncIterator[R]],
+    method: Callable[Concatenate[Client, P], AsyncIterator[R]], *, read_ahead: bool = False
 ) -> Callable[Concatenate["SyncClient", P], Iterator[R]]:
     @wraps(method)
     def call(self: "SyncClient", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[R]:
-        items: Any = method(self._client, *args, **kwargs)
-        with suppress(StopAsyncIteration):
-            while True:
-                yield self._wait(_next(items))
+        items, running = method(self._client, *args, **kwargs), self._running_loop()
+        bunches = _in_bunches(items) if read_ahead else ([item] async for item in items)
+        while bunch := running.run(_next(bunches), SimpleQueue()):
+            yield from bunch
+            if self._running is not running:  # which must not pass for the end
+                raise PerdureError("the client was closed")
 
     return call
 
 
-async def _next(items: AsyncIterator[R]) -> R:
-    return await anext(items)
+async def _next(bunches: AsyncIterator[list[R]]) -> list[R] | None:
+    return await anext(bunches, None)
+
+
+async def _in_bunches(items: AsyncIterator[R]) -> AsyncIterator[list[R]]:
+    """Items that are ready together cross to the caller's thread together."""
+    ready: asyncio.Queue[Any] = asyncio.Queue(_MOST_AHEAD)
+
+    async def read() -> None:
+        try:
+            async for item in items:
+                await ready.put(item)
+            await ready.put(StopAsyncIteration())
+        except Exception as error:
+            await ready.put(error)
+
+    reading = asyncio.create_task(read())
+    try:
+        while True:
+            bunch = [await ready.get(), *(ready.get_nowait() for _ in range(ready.qsize()))]
+            end = bunch.pop() if isinstance(bunch[-1], Exception) else None
+            if bunch:
+                yield bunch
+            if isinstance(end, StopAsyncIteration):
+                return
+            if end is not None:
+                raise end
+    finally:
+        reading.cancel()
 
 
 class SyncClient:
@@ -164,10 +193,13 @@ class SyncClient:
             self._running = None
             running.stop()
 
-    def _wait(self, work: Coroutine[Any, Any, R], errands: _Errands | None = None) -> R:
+    def _running_loop(self) -> _LoopThread:
         with self._lock:
-            running = self._running = self._running or _LoopThread()
-        result: R = running.run(work, errands or SimpleQueue())
+            self._running = self._running or _LoopThread()
+            return self._running
+
+    def _wait(self, work: Coroutine[Any, Any, R], errands: _Errands | None = None) -> R:
+        result: R = self._running_loop().run(work, errands or SimpleQueue())
         return result
 
     @overload
@@ -192,7 +224,7 @@ class SyncClient:
     signal_or_start_workflow = _blocking(Client.signal_or_start_workflow)
     update_workflow = _blocking(Client.update_workflow)
     query_workflow = _blocking(Client.query_workflow)
-    stream_workflow = _iterating(Client.stream_workflow)
+    stream_workflow = _iterating(Client.stream_workflow, read_ahead=True)
     list_approvals = _blocking(Client.list_approvals)
     approve_workflow = _blocking(Client.approve_workflow)
     fork_workflow = _blocking(Client.fork_workflow)
