@@ -5,7 +5,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import lru_cache, partial
 from itertools import chain
 from queue import SimpleQueue
@@ -133,6 +133,8 @@ class _Thread:
         self._jobs: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = (
             SimpleQueue()
         )
+        # A job may leave this to be done once its own outcome is on the way.
+        self.next_job: Callable[[], None] | None = None
         threading.Thread(target=self._work, name=name, daemon=True).start()
 
     def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
@@ -153,6 +155,9 @@ class _Thread:
             with suppress(RuntimeError):  # its loop has closed
                 future.get_loop().call_soon_threadsafe(self._settle, future, *outcome)
             del job, future, outcome
+            if (next_job := self.next_job) is not None:
+                self.next_job = None
+                next_job()
 
     @staticmethod
     def _settle(future: asyncio.Future[Any], value: Any, error: Exception | None) -> None:
@@ -283,7 +288,7 @@ class Sqlite(Database):
             result = finish(work, session)
             connection.execute("COMMIT")
             if lock:
-                self._checkpoint_if_due(connection)
+                self._plan_checkpoint()
             return result
         finally:
             try:
@@ -303,23 +308,29 @@ class Sqlite(Database):
             lock.acquire()
         try:
             batches.run(statement, batch)
-            self._checkpoint_if_due(connection)
+            self._plan_checkpoint()
         finally:
             lock.release()
 
-    def _checkpoint_if_due(self, connection: sqlite3.Connection) -> None:
+    def _plan_checkpoint(self) -> None:
+        """After the commit has been told, so that its runs go on meanwhile."""
+        if os.stat(self._log).st_size > _LOG_BYTES:
+            self._writer.next_job = self._checkpoint
+
+    def _checkpoint(self) -> None:
         """Up to SQLite 3.51.2, a checkpoint beside another connection's commit can corrupt the
         file. So a second connection keeps all writers out meanwhile, the application's too."""
-        if os.stat(self._log).st_size <= _LOG_BYTES:
-            return
-        if self._guard is None:
-            self._guard = sqlite3.connect(self.url.database, timeout=0, isolation_level=None)
-        with suppress(sqlite3.OperationalError):  # the commit stands, and the next one tries again
-            self._guard.execute("BEGIN IMMEDIATE")
-            try:
+        connection, lock = self._sessions[self._writer].connection, self._write_lock
+        assert lock is not None
+        with suppress(sqlite3.Error, OSError):  # the next commit tries again
+            if self._guard is None:
+                self._guard = sqlite3.connect(self.url.database, timeout=0, isolation_level=None)
+            with ExitStack() as held:
+                lock.acquire()
+                held.callback(lock.release)
+                self._guard.execute("BEGIN IMMEDIATE")
+                held.callback(self._guard.execute, "ROLLBACK")
                 connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-            finally:
-                self._guard.execute("ROLLBACK")
 
     def _disconnect(self, thread: _Thread) -> None:
         if thread is self._writer and self._guard is not None:
