@@ -243,15 +243,17 @@ async def test_what_a_run_returns_is_exact_for_a_client_and_masked_for_a_viewer(
         return said
 
     await api.client.run_workflow(telling, run_id="r", metadata={"auth": TOKEN})
-    for path in "/runs/r", "/runs/r/stream":
+    for path in "/runs/r/result", "/runs/r/stream":
         assert f"use {TOKEN}" in (await api.get(path, headers=as_key(keys["client"]))).text
+    for path in "/runs/r", "/runs/r/stream":
         viewed = (await api.get(path, headers=as_key(keys["viewer"]))).text
         assert "use ***" in viewed and TOKEN not in viewed
     for role, said in ("client", TOKEN), ("viewer", "***"):
         async with Client(server_url=api.url, api_key=keys[role]) as client:
             emitted = [item.value async for item in client.stream_workflow("r")]
             shown = (await client.get_workflow_status("r")).result
-            assert [shown] == emitted == [{"said": (f"use {said}",), said: 1}]
+            assert emitted == [{"said": (f"use {said}",), said: 1}]
+            assert shown == {"said": ("use ***",), "***": 1}
 
 
 async def test_a_viewer_cannot_open_a_secret_type(api, keys):

@@ -176,6 +176,6 @@ async def test_an_answer_that_repeats_metadata_is_exact(api, keys):
         assert await client.update_workflow("r", "rename") == "acme-corp"
         await client.signal_workflow("r", "close")
         assert await client.get_workflow_result("r") == "acme-corp"
-        assert (await client.get_workflow_status("r")).result == "acme-corp"
+        assert (await client.get_workflow_status("r")).result == "***"
         exported = await client.export_workflow("r")
         assert exported == await api.client.export_workflow("r") and "acme-corp" not in exported

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+from msgspec import Raw
+
 from perdure.authoring.definition import Definition
 from perdure.client.waiting import unserved
 from perdure.model import codec
@@ -27,11 +29,13 @@ from perdure.model.journal import (
 )
 from perdure.model.masking import MASK, Metadata
 from perdure.model.records import Peer, RunRecord
+from perdure.model.redacting import redact_value
 from perdure.model.status import FINISHED, STOPPED, Status
 from perdure.model.times import describe_time, to_datetime
 from perdure.model.views import RunInfo, RunStatus, StepInfo, WorkerInfo
 
 _OF_A_STEP = (Completed, Failed, Retrying, Abandoned, Delegated)
+_UNDER_WAY = (Status.PENDING, Status.RUNNING, Status.WAITING)
 
 
 def _time(micros: int | None) -> datetime | None:
@@ -83,6 +87,10 @@ def read_history(journal: bytes) -> History | None:
         return None
 
 
+def _shown(stored: Raw, metadata: Metadata, hint: Any = Any) -> Any:
+    return codec.load(redact_value(stored, metadata), hint, strict=False)
+
+
 def run_status(
     run: RunRecord, journal: bytes, definition: Definition | None, peers: Sequence[Peer], now: int
 ) -> RunStatus:
@@ -94,15 +102,13 @@ def run_status(
     signature = definition.signature if definition else None
     hint = signature.argument_hint if signature else Any
     hide = dict.fromkeys(history.created.masked, MASK)
-    data = metadata.without_hidden(codec.load(history.created.input, hint, strict=False))
+    data = _shown(history.created.input, metadata, hint)
     status.input_data = (
         {k: hide.get(k, v) for k, v in data.items()} if type(data) is dict else {"arguments": data}
     )
     for entry in history.entries:
         if type(entry) is Assigned:
-            status.variables |= (
-                metadata.without_hidden(codec.load(entry.values, strict=False)) | hide
-            )
+            status.variables |= _shown(entry.values, metadata) | hide
     status.metadata = metadata.masked()
     status.searchable = {
         k: metadata.scrub(v) for k, v in history.searchable.items() if v is not None
@@ -116,7 +122,7 @@ def run_status(
     status.max_retries = started.max_retries if started else policy
     if ended is not None and run.status is Status.SUCCESS:
         hint = signature.hints["return"] if signature else Any
-        status.result = metadata.without_hidden(codec.load(ended.value, hint, strict=False))
+        status.result = _shown(ended.value, metadata, hint)
     elif ended is not None and ended.failure and history.resume is None:
         status.error = status.error or metadata.scrub(ended.failure.summary)
         status.traceback = metadata.scrub(ended.failure.traceback)
@@ -169,12 +175,10 @@ def steps_of(history: History, metadata: Metadata, run_status: Status) -> list[S
         if step.status is Status.WAITING and is_live and step.kind != Kind.APPROVAL:
             is_due = step.due_at is not None and step.due_at <= datetime.now(step.due_at.tzinfo)
             step.status = Status.RUNNING if is_due else Status.WAITING
-        elif step.status in (Status.RUNNING, Status.WAITING) and run_status in FINISHED:
+        elif step.status in _UNDER_WAY and run_status in FINISHED:
             step.status = Status.CANCELLED
         elif step.status is Status.RUNNING and run_status in (Status.PENDING, Status.SUSPENDED):
             step.status = Status.PENDING
-        elif step.status is Status.PENDING and run_status in FINISHED:
-            step.status = Status.CANCELLED
         failed = history.failed_attempts.get(step.step_id, 0)
         between = failed and step.status in (Status.FAILED, Status.FAILED_IGNORED, Status.WAITING)
         step.attempts = failed + (not between and step.step_id > 0 and step.step_id not in queued)

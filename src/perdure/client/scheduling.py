@@ -11,8 +11,9 @@ from perdure.model.errors import InvalidInput, ScheduleNotFound
 from perdure.model.exceptions import readable
 from perdure.model.flow import Limits, check_limits
 from perdure.model.limits import MAX_PAGE, check_name, check_page
-from perdure.model.masking import MASK
+from perdure.model.masking import MASK, Metadata
 from perdure.model.records import Lane, RunFilter, new_token, queue_scope
+from perdure.model.redacting import redact_value
 from perdure.model.schedules import Backfilled, ScheduleOptions, StoredSchedule, make_spec, tick_of
 from perdure.model.status import Status
 from perdure.model.times import SECOND, to_datetime, to_micros
@@ -132,6 +133,8 @@ def _info(stored: StoredSchedule) -> ScheduleInfo:
     elif state.undeclared:
         problem = "no live worker's code declares it"
     fires = not (state.paused or state.undeclared) and state.next_at is not None
+    metadata = Metadata(codec.load(spec.metadata.encode(), strict=False))
+    shown = redact_value(spec.input.encode(), metadata)
     return ScheduleInfo(
         schedule_id=spec.id,
         workflow_name=spec.lane.name,
@@ -139,8 +142,8 @@ def _info(stored: StoredSchedule) -> ScheduleInfo:
         cron=timing.description if timing.cron else None,
         interval=timing.interval / SECOND or None,
         timezone=timing.timezone,
-        input_data=codec.load(spec.input.encode(), strict=False) | dict.fromkeys(spec.masked, MASK),
-        metadata=dict.fromkeys(codec.stored_to_json(spec.metadata.encode()), MASK),
+        input_data=codec.load(shown, strict=False) | dict.fromkeys(spec.masked, MASK),
+        metadata=metadata.masked(),
         queue=spec.lane.queue,
         max_instances=spec.max_instances,
         overlap=spec.overlap,

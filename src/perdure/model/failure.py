@@ -9,6 +9,8 @@ from perdure.model import codec
 from perdure.model.errors import ActivityAborted, UnstorableValue
 from perdure.model.exceptions import error_message, readable
 
+_NONE = Raw(b"null")
+
 
 class Failure(Struct, array_like=True, frozen=True):
     """Its text stays readable when its class no longer exists."""
@@ -17,6 +19,8 @@ class Failure(Struct, array_like=True, frozen=True):
     message: str
     traceback: str
     data: Raw
+    # `data` without the secrets of the run that it ended, if it held any.
+    masked: Raw = _NONE
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
@@ -32,9 +36,13 @@ class Failure(Struct, array_like=True, frozen=True):
     def summary(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
 
-    def rebuild(self) -> Exception:
-        error: Any = codec.load(self.data, strict=False)
+    @property
+    def shown(self) -> Raw:
+        return self.data if self.masked == _NONE else self.masked
+
+    def rebuild(self, *, masked: bool = False) -> Exception:
+        error: Any = codec.load(self.shown if masked else self.data, strict=False)
         # A future cannot carry StopIteration, and the others would stop the caller's own task.
         if isinstance(error, Exception) and not isinstance(error, StopIteration):
             return error
-        return ActivityAborted(self.summary)
+        return ActivityAborted(f"{self.type}: {error}" if masked else self.summary)

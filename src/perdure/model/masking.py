@@ -1,6 +1,7 @@
 """Metadata may hold access tokens, so its values stay out of whatever is shown or logged."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from uuid import UUID
@@ -8,7 +9,7 @@ from uuid import UUID
 import msgspec
 
 from perdure.model.classes import record_fields
-from perdure.model.scalars import is_secret
+from perdure.model.scalars import READERS, is_secret
 
 MASK = "***"
 # Hiding shorter values inside other text would garble it: "eu", "prod", "1".
@@ -43,16 +44,40 @@ class Metadata(dict[str, Any]):
         return sorted(spellings, key=len, reverse=True)
 
     def without_hidden(self, value: Any) -> Any:
-        """An input, variable or result as it may be shown."""
-        if not self.hidden:
+        """A value in its stored or plain JSON form, as it may be shown."""
+        if not self:
             return value
-        if isinstance(value, dict):
-            return {key: self.without_hidden(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.without_hidden(item) for item in value]
+        if isinstance(value, dict):
+            if "$" in value and "v" in value:
+                return self._tagged(value)
+            return {self.scrub(key): self.without_hidden(item) for key, item in value.items()}
         if any(type(value) is type(secret) and value == secret for secret in self.hidden):
             return MASK
-        return WithHidden({}, self.hidden).scrub(value) if isinstance(value, str) else value
+        if isinstance(value, str):
+            return self.scrub(value)
+        return MASK if type(value) in (int, float) and str(value) in self._secrets else value
+
+    def _tagged(self, packed: dict[str, Any]) -> Any:
+        """The names of classes and fields stay, so that the value can still be loaded."""
+        tag, inner = str(packed["$"]), packed["v"]
+        if tag == "secret" and self.hidden:
+            return packed | {"v": MASK}
+        if tag in READERS:  # with a part masked, it would no longer parse
+            if tag in ("bytes", "bytearray"):
+                with suppress(ValueError):  # a plain object that only looks tagged
+                    inner = READERS[tag](inner).decode(errors="ignore")
+            return packed if self.without_hidden(inner) == inner else MASK
+        shown = {}
+        for name, part in packed.items():
+            if name in ("$", "class", "bases"):
+                shown[name] = part
+            elif tag in ("record", "error") and isinstance(part, dict) and "$" not in part:
+                shown[name] = {field: self.without_hidden(item) for field, item in part.items()}
+            else:
+                shown[name] = self.without_hidden(part)
+        return shown
 
 
 class WithHidden(Metadata):
@@ -67,6 +92,7 @@ class WithHidden(Metadata):
 
 
 def _spellings(value: Any, shortest: int) -> Iterator[str]:
+
     from urllib.parse import quote, quote_plus
 
     cls: Any = type(value)

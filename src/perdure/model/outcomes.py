@@ -15,7 +15,7 @@ def result_of(run_id: str, last: Entry, hint: Any) -> Any:
             return codec.load(last.value, hint, strict=False)
         case Ended(status=Status.FAILED) if last.failure is not None:
             message = f"run {run_id} failed: {last.summary}"
-            raise WorkflowFailed(run_id, message) from last.failure.rebuild()
+            raise WorkflowFailed(run_id, message) from last.failure.rebuild(masked=True)
         case Ended():
             raise WorkflowCancelled(run_id, f"run {run_id} was cancelled")
         case Suspended():

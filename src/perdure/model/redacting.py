@@ -9,7 +9,6 @@ from msgspec import Raw, Struct
 from perdure.model import codec
 from perdure.model.journal import Answered, Created, Ended, Entry, decode_entries, encode_entries
 from perdure.model.masking import MASK, Metadata, WithHidden
-from perdure.model.status import Status
 
 _SECRET = b'{"$":"secret"'
 # Fields that may quote a value. Names, ids and digests must stay as they are.
@@ -26,14 +25,26 @@ def mask_start(created: Created, metadata: Metadata) -> None:
 
 
 def redact(journal: bytes, metadata: Metadata, *, keep_answers: bool = False) -> bytes:
-    """`keep_answers` is for a caller that is owed what the run and its updates return."""
+    """`keep_answers` is for a caller that is owed what its updates return."""
     if not metadata:
         return journal
     return encode_entries([_entry(e, metadata, keep_answers) for e in decode_entries(journal)])
 
 
 def redact_value(stored: bytes | Raw, metadata: Metadata) -> bytes:
-    return msgspec.json.encode(_json(msgspec.json.decode(stored), metadata))
+    if not metadata:
+        return bytes(stored)
+    return msgspec.json.encode(metadata.without_hidden(msgspec.json.decode(stored)))
+
+
+def mask_end(ended: Ended, metadata: Metadata) -> str:
+    """Adds the failure as it may be shown, and returns its summary. A parent gets it whole."""
+    assert ended.failure is not None
+    failure = ended.failure
+    if metadata and (masked := redact_value(failure.shown, metadata)) != failure.data:
+        ended.failure = msgspec.structs.replace(failure, masked=Raw(masked))
+    ended.summary = metadata.scrub(failure.summary)
+    return ended.summary
 
 
 def with_secrets(metadata: Metadata, journal: bytes) -> Metadata:
@@ -58,9 +69,6 @@ def _entry(entry: Entry, metadata: Metadata, keep_answers: bool) -> Entry:
         mask_start(scrubbed, metadata)
     elif keep_answers and type(entry) is Answered:
         scrubbed.value = entry.value
-    elif keep_answers and type(entry) is Ended and entry.status is Status.SUCCESS:
-        # As a status shows it on the database.
-        scrubbed.value = Raw(redact_value(entry.value, WithHidden({}, metadata.hidden)))
     return cast(Entry, scrubbed)
 
 
@@ -75,23 +83,5 @@ def _struct(value: Struct, metadata: Metadata) -> Any:
         elif field and name in _TEXTS:
             changes[name] = metadata.scrub(field)
         elif field and name in _INDEXED:
-            changes[name] = _json(field, metadata)
+            changes[name] = metadata.without_hidden(field)
     return msgspec.structs.replace(value, **changes)
-
-
-def _json(value: Any, metadata: Metadata) -> Any:
-    if isinstance(value, list):
-        return [_json(item, metadata) for item in value]
-    if isinstance(value, dict):
-        if value.get("$") == "secret" and metadata.hidden:
-            return value | {"v": MASK}
-        scrubbed = {
-            k if "$" in value else metadata.scrub(k): v
-            if k in ("$", "class")
-            else _json(v, metadata)
-            for k, v in value.items()
-        }
-        # A tagged scalar would no longer parse.
-        is_broken = "$" in value and "class" not in value and isinstance(value["v"], str)
-        return MASK if is_broken and scrubbed != value else scrubbed
-    return metadata.scrub(value) if isinstance(value, str) else metadata.without_hidden(value)

@@ -182,10 +182,10 @@ class Gateway:
     async def schedules(self, schedule_id: str | None) -> list[StoredSchedule]:
         found = await self._store.schedules(schedule_id)
         for spec in (stored.spec for stored in found):
-            masked = Metadata(codec.stored_to_json(spec.metadata.encode())).masked()
-            spec.metadata = codec.dump(masked).decode()
+            metadata = Metadata(codec.load(spec.metadata.encode(), strict=False))
+            spec.metadata = codec.dump(metadata.masked()).decode()
             data = msgspec.json.decode(spec.input) | dict.fromkeys(spec.masked, MASK)
-            shown = msgspec.json.encode(data)
+            shown = redact_value(msgspec.json.encode(data), metadata)
             if self._key.role is Role.VIEWER:
                 shown = redact_value(shown, with_secrets(Metadata(), shown))
             spec.input = shown.decode()

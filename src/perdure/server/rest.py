@@ -152,11 +152,7 @@ async def list_runs(
 
 @routes.add("GET /runs/{run_id}", Need.READ)
 async def get_run(call: Call, run_id: str) -> RunStatus:
-    run, secrets = await call.client.get_workflow_status(run_id), await _withheld(call, run_id)
-    run.input_data, run.variables, run.result = (
-        _without(secrets, value) for value in (run.input_data, run.variables, run.result)
-    )
-    return run
+    return await call.client.get_workflow_status(run_id)
 
 
 @routes.add("GET /runs/{run_id}/why", Need.READ)

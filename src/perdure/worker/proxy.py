@@ -23,6 +23,7 @@ from perdure.model.journal import (
     encode_entries,
 )
 from perdure.model.records import MAX_STRIKES, Claim, Turn
+from perdure.model.redacting import mask_end
 from perdure.model.status import RUNNING, WAITING, Status
 from perdure.model.times import SECOND
 from perdure.worker.family import reports_for
@@ -106,7 +107,7 @@ def _take_on(
     entries = execution.entries
     if (ended := execution.ended) is not None:
         if ended.failure is not None:
-            turn.detail = ended.summary = execution.metadata.scrub(ended.failure.summary)[:2000]
+            turn.detail = mask_end(ended, execution.metadata)[:2000]
         entries, turn.status, turn.release = [*entries, ended], ended.status, True
     turn.body, turn.effects = (
         encode_entries(entries),

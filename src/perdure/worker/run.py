@@ -17,6 +17,7 @@ from perdure.model.records import (
     Claim,
     NewRun,
 )
+from perdure.model.redacting import mask_end
 from perdure.model.status import CANCELLED, PENDING, RUNNING, WAITING, Status
 from perdure.model.times import SECOND, describe_time
 from perdure.store.batcher import Done
@@ -183,7 +184,7 @@ class HotRun(HeldRun):
             return
         if error is not None and ended.failure is not None and ended.status is Status.FAILED:
             assert self._definition is not None
-            detail = ended.summary = execution.metadata.scrub(ended.failure.summary)
+            detail = mask_end(ended, execution.metadata)
             delay = self._definition.run_policy.delay_after(error, self._retries + 1)
             if delay is not None:
                 log.info("run %s failed, retrying in %.3gs: %s", self.run_id, delay, detail)
