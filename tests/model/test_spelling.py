@@ -7,7 +7,7 @@ import msgspec
 import pydantic
 import pytest
 
-from perdure import Client, InvalidInput, Worker, workflow
+from perdure import Client, InvalidInput, Worker, signal, workflow
 from perdure.client.schemas import check_value
 
 T = TypeVar("T")
@@ -125,6 +125,20 @@ def test_every_key_that_a_class_takes_is_accepted(hint, given):
     pay = taking(hint)
     assert "5" in repr(pay.check_input({"value": given}))
     check_value("input", {"value": given}, pay.info.input_schema)
+
+
+async def test_a_misspelt_key_in_a_signal_is_refused(sqlite_client):
+    @workflow
+    class Basket:
+        async def run(self, ctx):
+            await ctx.wait_for_signal("close")
+
+        @signal
+        def add(self, order: Order): ...
+
+    run = await sqlite_client.start_workflow(Basket)
+    with pytest.raises(InvalidInput, match="order has no field 'ammount'"):
+        await sqlite_client.signal_workflow(run, "add", {"ammount": 5})
 
 
 async def test_a_typo_starts_no_run_and_stored_input_outlives_a_field(sqlite_url):

@@ -16,6 +16,7 @@ from perdure.model.errors import InvalidInput, PerdureError, did_you_mean
 from perdure.model.failure import Failure
 from perdure.model.journal import TIMERS, Answered, Kind, Message, Rejected, UpdateRequested
 from perdure.model.limits import check_name
+from perdure.model.spelling import refuse_unknown_keys
 from perdure.model.typed import fit
 
 log = logging.getLogger("perdure")
@@ -63,6 +64,13 @@ class Handler(NamedTuple):
         if value is not None:
             raise InvalidInput(f"{signature.name} takes no value")
         return ()
+
+    def check(self, value: Any) -> None:
+        """For a value that is about to be sent. A stored one may have fields that are gone."""
+        self.arguments(value)
+        signature = self.signature
+        for name in list(signature.parameters)[:1]:
+            refuse_unknown_keys(value, signature.hints[name], f"{signature.name}: {name}")
 
     def call(self, instance: object, data: Raw) -> Any:
         value = codec.load(data, self.signature.argument_hint, strict=False)

@@ -98,7 +98,7 @@ class Messaging(ClientBase):
         store, name = (await self._open()).store, _name_of("signal", name)
         target = await starting.resolve(store, workflow, input_data, False, None)
         if target.definition and (handler := target.definition.handlers.get(("signal", name))):
-            handler.arguments(value)
+            handler.check(value)
         run_id, new, created = starting.prepare(store, target, run_id, metadata, queue, 0)
         start = first_turn(run_id, new, encode_entries([created]), new.created_at)
         message = Signalled(created.at, name, Raw(codec.dump(value)))
@@ -215,7 +215,7 @@ class Messaging(ClientBase):
         if definition is None or (kind == "signal" and (kind, name) not in definition.handlers):
             return None
         handler = find_handler(definition.handlers, kind, name, definition.name)
-        handler.arguments(value)
+        handler.check(value)
         return handler
 
     async def _send(
