@@ -2,8 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass, field
-from urllib.parse import parse_qsl, unquote
+
+from msgspec import Struct
 
 from perdure.model.errors import InvalidInput
 
@@ -21,23 +21,21 @@ _EXAMPLES = (
     "sqlite:///perdure.db, postgresql://user:password@host/db or mysql://user:password@host/db"
 )
 # A user, a password and an option's value may each hold a bare "@", so the first that fits wins.
-_SERVER = re.compile(
+_SERVER = (
     r"(?:(?P<user>[^:/]*?)(?::(?P<password>.*?))?@)??"
     r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[^:/?@]*))(?::(?P<port>\d{1,5}))?"
-    r"(?:/(?P<database>[^?@]*))?(?:\?(?P<query>[^@]*|[\w-]+=.*))?",
-    re.DOTALL,
+    r"(?:/(?P<database>[^?@]*))?(?:\?(?P<query>[^@]*|[\w-]+=.*))?"
 )
 
 
-@dataclass(frozen=True)
-class DatabaseUrl:
+class DatabaseUrl(Struct, frozen=True):
     dialect: str
     database: str
     host: str = ""
     port: int | None = None
     user: str = ""
-    password: str = field(default="", repr=False)
-    options: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    password: str = ""
+    options: tuple[tuple[str, str], ...] = ()
 
     @property
     def address(self) -> str:
@@ -51,14 +49,17 @@ class DatabaseUrl:
         port = f":{self.port}" if self.port else ""
         return f"{self.dialect}://{user}{self.address}{port}/{self.database}"
 
+    __repr__ = __str__  # without the password
 
-@dataclass(frozen=True)
-class ServerUrl:
+
+class ServerUrl(Struct, frozen=True):
     base: str
-    api_key: str | None = field(default=None, repr=False)
+    api_key: str | None = None
 
     def __str__(self) -> str:
         return self.base
+
+    __repr__ = __str__  # without the key
 
 
 def locate(
@@ -114,7 +115,9 @@ def _parse_sqlite(rest: str) -> DatabaseUrl:
 
 
 def _parse_server(dialect: str, rest: str) -> DatabaseUrl:
-    parts = _SERVER.fullmatch(rest)
+    from urllib.parse import parse_qsl, unquote
+
+    parts = re.fullmatch(_SERVER, rest, re.DOTALL)
     if not parts or int(parts["port"] or 0) > 65_535:
         raise InvalidInput(
             f"the database URL does not have the form {dialect}://user:password@host:port/database"

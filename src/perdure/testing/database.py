@@ -4,7 +4,6 @@ import asyncio
 import sqlite3
 import threading
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import Any, Self
 
 from perdure.model.errors import StoreError
@@ -15,11 +14,10 @@ from perdure.store.sql.sqlite import SqliteSession, finish
 from perdure.store.url import MEMORY, DatabaseUrl
 
 
-@dataclass(frozen=True, eq=False)
-class UnsharedUrl(DatabaseUrl):
+class UnsharedUrl(DatabaseUrl, frozen=True):
     """Equal to no other URL, so that its user has connections of its own, as a process would."""
 
-    open_store: Callable[[], Awaitable[Any]] | None = field(default=None, repr=False)
+    open_store: Callable[[], Awaitable[Any]] | None = None
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
