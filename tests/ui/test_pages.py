@@ -210,6 +210,22 @@ async def test_saving_a_schedule_changes_only_what_was_edited(api, when):
     assert "already" in refusal(await api.post("/ui/schedule-form", data=twin), 409)
 
 
+async def test_a_schedules_form_hides_and_keeps_input_that_is_also_metadata(sqlite_url):
+    @workflow
+    async def fetch(url: str): ...
+
+    data, metadata = {"url": "/orders?key=token-12345"}, {"auth": "token-12345"}
+    async with serving(sqlite_url) as api:
+        await api.client.schedule_workflow(
+            fetch, "0 0 1 1 *", data, schedule_id="s", metadata=metadata
+        )
+        before = await api.client._schedule("s")
+        form = as_submitted(await read(api, "/ui/schedule-form?edit=s"))
+        assert "token-12345" not in str(form)
+        assert (await api.post("/ui/schedule-form", data=form)).is_success
+        assert await api.client._schedule("s") == before
+
+
 async def test_saving_a_schedule_keeps_input_that_its_form_cannot_show(sqlite_url):
     @workflow
     async def loose(ctx, region: str = "eu", **more): ...

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from perdure.model import codec
 from perdure.model.cron import DAYS
 from perdure.model.errors import InvalidInput, RunConflict, ScheduleNotFound
-from perdure.model.masking import MASK
+from perdure.model.masking import MASK, Metadata
+from perdure.model.redacting import redact_value
 from perdure.model.schedules import ScheduleSpec
 from perdure.model.times import SECOND, parse_duration, to_datetime
 from perdure.model.timing import Timing, Window, make_timing
@@ -85,7 +86,8 @@ def _as_form(spec: ScheduleSpec) -> dict[str, Any]:
 
 
 def _shown_input(spec: ScheduleSpec) -> dict[str, Any]:
-    data = codec.stored_to_json(spec.input.encode())
+    metadata = Metadata(codec.load(spec.metadata.encode(), strict=False))
+    data = codec.stored_to_json(redact_value(spec.input.encode(), metadata))
     return {name: MASK if name in spec.masked else value for name, value in data.items()}
 
 
