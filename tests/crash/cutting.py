@@ -3,6 +3,8 @@
 import asyncio
 from enum import Enum
 
+from msgspec.structs import asdict
+
 from perdure import Client, StoreUnavailable, Worker
 from perdure.model.records import Outcome, Turn
 from perdure.store.link import Link
@@ -31,7 +33,7 @@ class CutWorker:
             [witness.program.workflow, defined.errand],
             [defined.work, defined.narrate, defined.once],
         )
-        self._worker._url = UnsharedUrl(**vars(self._worker._url))
+        self._worker._url = UnsharedUrl(**asdict(self._worker._url))
         self._writing = asyncio.Lock()
         self._thawed = asyncio.Event()
         self._late_verdicts = None
