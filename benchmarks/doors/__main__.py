@@ -114,6 +114,7 @@ class Matrix:
                     rows.append((f"{case}, {database}" if databases[1:] else case, size, cells))
             else:
                 rows.append((case, size, [self.cell(case, *doors, each) for each in databases]))
+        rows = [row for row in rows if any(row[-1])]
         print(f"## Through {', '.join(doors)}; on {', '.join(databases)}\n")
         views = {"Per second": rate, "CPU milliseconds each": cpu, "Peak megabytes": peak}
         if len(self.factors) > 1:
