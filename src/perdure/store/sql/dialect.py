@@ -112,6 +112,19 @@ class Session(ABC):
         return ""
 
 
+class Hints:
+    """Tells other processes that it is worth polling now. Losing a hint costs only time."""
+
+    # Between one process's hints. Each makes all the others poll, and a busy one polls anyway.
+    GAP_SECONDS = 0.02
+
+    def listen(self, tell: Callable[[News], None]) -> None: ...
+
+    def send(self, news: News) -> None: ...
+
+    async def close(self) -> None: ...
+
+
 class Database(ABC):
     """Connections to one database, and its notion of time and of a live worker."""
 
@@ -167,11 +180,9 @@ class Database(ABC):
     def now(self) -> int:
         return time.time_ns() // 1000
 
-    def listen(self, tell: Callable[[News], None]) -> None:  # noqa: B027
-        """Pass on other processes' hints, where the database carries any."""
-
-    def notify(self, news: News) -> None:  # noqa: B027
-        """Send other processes a hint."""
+    def hints(self) -> Hints:
+        """For the running event loop."""
+        return Hints()
 
     async def announce(self, worker_id: str) -> None:
         """Called before a worker's row is stored."""

@@ -1,23 +1,25 @@
-"""PostgreSQL's NOTIFY, as a hint to poll now. Losing one costs only time."""
+"""Hints through PostgreSQL's NOTIFY."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import Context
 from typing import Any
 
 from perdure.model.records import News
+from perdure.store.sql.dialect import Hints
 
 log = logging.getLogger("perdure")
 
 _CHANNEL = "perdure"
-# NOTIFY holds a cluster-wide lock until its commit, so each process sends few, outside its batches.
-_GAP_SECONDS = 0.02
 _CHECK_SECONDS = 15.0
 _RETRY_SECONDS = 0.5
 
 
-class Notices:
+class Notices(Hints):
+    """NOTIFY holds a cluster-wide lock until its commit, so it is sent outside the batches."""
+
     def __init__(self, dial: Callable[[], Awaitable[Any]], can_listen: bool) -> None:
         self._dial = dial
         self._can_listen = can_listen
@@ -25,21 +27,31 @@ class Notices:
         self._unsent: set[News] = set()
         self._stirred = asyncio.Event()
         self._finishing = False
+        self._task: asyncio.Task[None] | None = None
 
     def listen(self, tell: Callable[[News], None]) -> None:
         if self._can_listen:
             self._tell = tell
-            self._stirred.set()
+            self._stir()
 
     def send(self, news: News) -> None:
         self._unsent.add(news)
-        self._stirred.set()
+        self._stir()
 
-    def finish(self) -> None:
-        self._finishing = True
+    def _stir(self) -> None:
         self._stirred.set()
+        if self._task is None:
+            self._task = asyncio.create_task(self._run(), context=Context())
 
-    async def run(self) -> None:
+    async def close(self) -> None:
+        if self._task is not None:
+            self._finishing = True
+            self._stirred.set()
+            await asyncio.wait([self._task], timeout=0.5)
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _run(self) -> None:
         while self._unsent or not self._finishing:
             try:
                 async with asyncio.timeout(_CHECK_SECONDS):
@@ -76,7 +88,7 @@ class Notices:
             if self._finishing and not self._unsent:
                 return
             if unsent:
-                await asyncio.sleep(_GAP_SECONDS)
+                await asyncio.sleep(self.GAP_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CHECK_SECONDS):
                     await self._stirred.wait()

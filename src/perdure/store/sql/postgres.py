@@ -1,11 +1,9 @@
 """PostgreSQL, through asyncpg: directly, or behind a pooler in transaction mode."""
 
-import asyncio
 import re
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from contextvars import Context
 from functools import lru_cache
 from itertools import accumulate, count
 from typing import Any, ClassVar
@@ -14,9 +12,8 @@ from urllib.parse import urlencode
 import asyncpg  # type: ignore[import-untyped]
 
 from perdure.model.errors import InvalidInput
-from perdure.model.records import News
 from perdure.store.clock import Clock
-from perdure.store.sql.dialect import NO_HINTS, Change, Shape, Stale, Values
+from perdure.store.sql.dialect import NO_HINTS, Change, Hints, Shape, Stale, Values
 from perdure.store.sql.notices import Notices
 from perdure.store.sql.schema import Row, Table
 from perdure.store.sql.server import SYSTEM_ROOTS, Server, ServerSession
@@ -41,6 +38,10 @@ _PLANNER = {
     "enable_material": "off",
     "jit": "off",
 }
+_SETTINGS = (
+    "SELECT current_setting('synchronous_commit'), EXISTS (SELECT FROM pg_settings "
+    "WHERE name = 'default_toast_compression' AND 'lz4' = ANY(enumvals))"
+)
 # By the start of the SQLSTATE: connection, deadlock, resources, shutdown, read-only, lock timeout,
 # and a key that another transaction has just taken.
 _PASSING = ("08", "40", "53", "57", "58", "25006", "25P03", "55P03", "23505")
@@ -209,8 +210,6 @@ class Postgres(Server):
             query.setdefault("target_session_attrs", "read-write")
         self._dsn = f"postgresql://?{urlencode(query)}"
         self._pooled = self.options.get("pgbouncer", "").lower() == "true"
-        self._notices: Notices | None = None
-        self._noticing: asyncio.Task[None]
 
     async def _dial(self) -> Any:
         """A pooler hands out a made-up process id. Behind one, nothing outlasts a transaction."""
@@ -245,8 +244,11 @@ class Postgres(Server):
         try:
             limit = max(round(self.idle_transaction_limit * 1000), 100)
             settings = _PLANNER | {"idle_in_transaction_session_timeout": str(limit)}
-            if await connection.fetchval("SHOW synchronous_commit") == "off":
+            syncs, has_lz4 = await connection.fetchrow(_SETTINGS)
+            if syncs == "off":
                 settings["synchronous_commit"] = "on"
+            if has_lz4:  # the default compression would be most of what a large value costs
+                settings["default_toast_compression"] = "lz4"
             begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
             if self._pooled:
                 begin += "".join(f"; SET LOCAL {name} = {to}" for name, to in settings.items())
@@ -277,24 +279,5 @@ class Postgres(Server):
             return str(error.sqlstate).startswith(_PASSING)
         return not isinstance(error, ValueError)
 
-    def listen(self, tell: Callable[[News], None]) -> None:
-        self._start_notices().listen(tell)
-
-    def notify(self, news: News) -> None:
-        self._start_notices().send(news)
-
-    def _start_notices(self) -> Notices:
-        if self._notices is None:
-            self._notices = Notices(self._dial, can_listen=not self._pooled)
-            self._noticing = asyncio.create_task(self._notices.run(), context=Context())
-        return self._notices
-
-    async def close(self) -> None:
-        try:
-            if self._notices is not None:
-                self._notices.finish()
-                await asyncio.wait([self._noticing], timeout=0.5)
-                self._noticing.cancel()
-                await asyncio.wait([self._noticing])
-        finally:
-            await super().close()
+    def hints(self) -> Hints:
+        return Notices(self._dial, can_listen=not self._pooled)

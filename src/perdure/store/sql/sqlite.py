@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sqlite3
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -14,8 +15,19 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from perdure.model.errors import StoreError
-from perdure.store.sql.dialect import NO_HINTS, Change, Database, Session, Stale, T, Values, Work
+from perdure.store.sql.dialect import (
+    NO_HINTS,
+    Change,
+    Database,
+    Hints,
+    Session,
+    Stale,
+    T,
+    Values,
+    Work,
+)
 from perdure.store.sql.filelock import FileLock, held_since_touched, touch
+from perdure.store.sql.pipes import Pipes
 from perdure.store.sql.schema import Row, Table, WorkerRow
 from perdure.store.sql.sqlite_batch import ON_CONFLICT, Batch, Batches
 from perdure.store.url import MEMORY, DatabaseUrl
@@ -237,6 +249,9 @@ class Sqlite(Database):
             await written
             return True
         return False
+
+    def hints(self) -> Hints:
+        return Hints() if self._in_memory or sys.platform == "win32" else Pipes(self._locks)
 
     def is_passing(self, error: Exception) -> bool:
         return getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING

@@ -43,6 +43,7 @@ class Transactions:
         self.database = database
         self.now = database.now
         self._lanes = Lanes()
+        self._hints = database.hints()
         # The rows of the runs that this process holds, as it last wrote them.
         self._remembered: dict[str, RunRow] = {}
         self.tell_own_stop: Callable[[], None] = lambda: None
@@ -61,11 +62,14 @@ class Transactions:
         return store
 
     async def close(self) -> None:
-        await self.database.close()
+        try:
+            await self._hints.close()
+        finally:
+            await self.database.close()
 
     def listen(self, tell: Callable[[News], None]) -> None:
         self._tell = tell
-        self.database.listen(tell)
+        self._hints.listen(tell)
 
     async def commit(self, writes: Sequence[Write]) -> list[Verdict]:
         named = touched(writes)
@@ -155,11 +159,11 @@ class Transactions:
             self._announce_work()
         if ledger.has_stops:
             self.tell_own_stop()
-            self.database.notify("stop")
+            self._hints.send("stop")
 
     def _announce_work(self) -> None:
         self._tell("work")
-        self.database.notify("work")
+        self._hints.send("work")
 
     def _write(self, work: Work[T]) -> Awaitable[T]:
         return self._persist(self.database.write, work)
