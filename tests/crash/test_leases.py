@@ -11,14 +11,14 @@ from tests.support.waiting import eventually, reaches
 pytestmark = pytest.mark.filterwarnings("ignore::perdure.NoWorkerWarning")
 
 # Long enough that a worker on a busy machine is not rightly given up for dead.
-LEASE = 3
+LEASE = 2
 
 
-async def test_a_step_keeps_its_lease_for_three_leases_and_a_blocked_loop_for_two(fleet):
+async def test_a_step_keeps_its_lease_for_ten_leases_and_a_blocked_loop_for_three(fleet):
     await fleet.serving(fleet.worker(lease=LEASE), fleet.worker(lease=LEASE))
-    run_id = await fleet.start("blocker", seconds=2 * LEASE)
+    run_id = await fleet.start("blocker", seconds=3 * LEASE)
     await fleet.began("neighbour", "blocker")
-    await asyncio.sleep(3 * LEASE)
+    await asyncio.sleep(10 * LEASE)
     fleet.release("neighbour")
 
     assert await fleet.result(run_id) == ["NEIGHBOUR", "BLOCKER"]

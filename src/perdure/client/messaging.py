@@ -227,7 +227,7 @@ class Messaging(ClientBase):
         )
         body = encode_entries([entry])
         send = Send(check_name("a run id", run_id), key, dedup_id is None, body, start=start)
-        verdict = await (await self._open()).batcher.write(send)
+        verdict = await (await self._open()).send(send)
         if verdict.outcome is Outcome.NOT_FOUND:
             raise RunNotFound(run_id)
         if verdict.outcome is Outcome.EXISTS:

@@ -140,6 +140,8 @@ class Effects(Struct):
     closed: list[int] = []
     # Those of the closed gates that timed out, which they may not if they have been decided.
     expired: list[int] = []
+    # The id of a message that came straight to the run, and is in this turn.
+    received: str | None = None
     # The journal of the next generation.
     restart: bytes = b""
 
@@ -159,7 +161,7 @@ class Turn(Struct, tag="turn", gc=False):
     progress: bool = False
     new: NewRun | None = None
     effects: Effects | None = None
-    # It ends the run, which it may not while mail is unread.
+    # It is refused while mail is unread, which it would overtake or leave behind.
     yields: bool = False
 
 

@@ -35,6 +35,10 @@ class Batcher:
         # Told how many writes each commit had, and its seconds.
         self.watchers: list[Callable[[int, float], None]] = []
 
+    @property
+    def is_idle(self) -> bool:
+        return self._flusher is None
+
     def submit(self, write: Write, done: Done) -> None:
         self._waiting.append((write, done))
         if self._flusher is None:

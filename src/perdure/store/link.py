@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 
 from perdure.model.extras import needs_extra
 from perdure.model.journal import Created, Entry
-from perdure.model.records import Lane, Mail, NewRun, News
-from perdure.store.batcher import Batcher, Done
+from perdure.model.records import Lane, Mail, NewRun, News, Send, Verdict
+from perdure.store.batcher import Batcher, Done, settle
 from perdure.store.interface import Store
 from perdure.store.url import DatabaseUrl, ServerUrl
 
@@ -35,6 +35,9 @@ class LocalWorker(Protocol):
 
     def receive(self, worker_id: str, mail: Mail) -> bool:
         """Take mail that has just been stored, if it is for this worker."""
+
+    def offer(self, send: Send, done: Done) -> bool:
+        """Store a message with the turn that it causes, if its run is waiting here."""
 
     def wake(self) -> None: ...
 
@@ -101,6 +104,14 @@ class Link:
         else:
             for watcher in self.stop_watchers:
                 watcher()
+
+    def send(self, send: Send) -> asyncio.Future[Verdict]:
+        stored: asyncio.Future[Verdict] = self.loop.create_future()
+        done = partial(settle, stored)
+        is_plain = send.fresh and send.gate is None and send.start is None and self.remote is None
+        if not (is_plain and any(worker.offer(send, done) for worker in self.workers)):
+            self.batcher.submit(send, done)
+        return stored
 
     def wake_workers(self) -> None:
         for worker in self.workers:

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from perdure.core.execution import Execution
 from perdure.model.errors import StoreUnavailable
 from perdure.model.exceptions import readable
@@ -29,6 +31,7 @@ from perdure.model.records import (
     Mail,
     NewRun,
     Outcome,
+    Send,
     Turn,
     Verdict,
     first_turn,
@@ -58,6 +61,10 @@ class HeldRun(Driver, ABC):
 
     # Most runs never change these.
     must_leave = _was_refused = _cancel_came_first = False
+    # A message from this process, which skips the inbox, and who waits for it to be stored.
+    _offered: tuple[Send, Done] | None = None
+    # Other mail has crossed with a turn, which costs a replay.
+    _has_rivals = False
     # At-most-once steps that wait to be recorded as begun.
     _beginning: Sequence[asyncio.Future[None]] = ()
     _being_begun: Sequence[asyncio.Future[None]] = ()
@@ -103,6 +110,17 @@ class HeldRun(Driver, ABC):
         if self._mailbox.add(mail):
             self._host.schedule(self)
 
+    def offer(self, send: Send, done: Done) -> bool:
+        if self._turn is not None or self._execution is None or self._has_rivals:
+            return False
+        if self._offered is not None:  # several at once keep their order in the inbox
+            self._settle_offered(None)
+        if not self._host.link.batcher.is_idle:  # it may hold earlier mail
+            return False
+        self._offered = send, done
+        self._host.schedule(self)
+        return True
+
     def attempt_ended(self, attempt: Attempt, outcome: Entry) -> None:
         del self.attempts[attempt.command.step]
         self._mailbox.outcomes.append(outcome)
@@ -121,6 +139,25 @@ class HeldRun(Driver, ABC):
         return stored
 
     # Before the commit
+
+    def _take_offered(self, execution: Execution, send: Send, now: int) -> None:
+        """As the first trigger of its turn, which then holds it whatever the code does."""
+        timer = execution.next_due()
+        if self._mailbox.has_mail or (timer is not None and (timer.due or 0) <= now):
+            self._settle_offered(None)
+        else:
+            (message,) = decode_entries(send.body)
+            message.at = now
+            execution.deliver(message)
+
+    def _settle_offered(self, result: Verdict | StoreUnavailable | None) -> None:
+        """With no result it goes by the inbox, where its id shows if it was stored after all."""
+        assert self._offered is not None
+        (send, done), self._offered = self._offered, None
+        if result is None:
+            self._host.link.batcher.submit(replace(send, fresh=False), done)
+        else:
+            done(result)
 
     def _set_alarm(self, at: int | None, now: int) -> None:
         if self._alarm is not None:
@@ -163,6 +200,11 @@ class HeldRun(Driver, ABC):
             self._need_outbox(execution).add_to(effects, entries)
             if self._family is not None:
                 self._family.redirect(effects)
+        # Only once, or a stream of signals that the code ignores would keep it from ending.
+        yields = status is SUCCESS and not self._was_refused
+        if self._offered is not None:
+            effects, yields = effects or Effects(), True
+            effects.received = self._offered[0].id
         if self._beginning:
             self._being_begun, self._beginning = self._beginning, ()
         turn = self._turn = Turn(
@@ -178,8 +220,7 @@ class HeldRun(Driver, ABC):
             status is WAITING or bool(restart) or not _OUTCOMES.isdisjoint(map(type, entries)),
             self._new[0] if self._new else None,
             effects,
-            # Only once, or a stream of signals that the code ignores would keep it from ending.
-            status is SUCCESS and not self._was_refused,
+            yields,
         )
         if self._family is not None and self._family.unknown:
             self._host.spawn(self._look_up_first(self._family, turn))
@@ -202,10 +243,16 @@ class HeldRun(Driver, ABC):
     def _committed(self, result: Verdict | Exception) -> None:
         turn, host = self._turn, self._host
         assert turn is not None
+        stored = type(result) is Verdict and result.outcome is DONE
+        if self._offered is not None:
+            outage = result if isinstance(result, StoreUnavailable) else None
+            self._settle_offered(Verdict(DONE, turn.seq) if stored else outage)
+            if stored:  # the sender goes first, and so hears of the run's end without a read
+                host.loop.call_soon(HeldRun._committed, self, result)
+                return
         if isinstance(result, StoreUnavailable) and not (self._gone or turn.new):
             host.link.batcher.submit(turn, self._committed)
             return
-        stored = type(result) is Verdict and result.outcome is DONE
         if self._new is not None:
             (_, tell_starter), self._new = self._new, None
             tell_starter(result)
@@ -291,7 +338,8 @@ class HeldRun(Driver, ABC):
         own -= {e.step for e in journal if type(e) is Delegated}  # theirs are still in the inbox
         self._mailbox.outcomes.extend(outcome for outcome in outcomes if outcome.step in own)
         self._mailbox.put_first(also_before_timers=bool(unstored.expired))
-        self._was_refused, self._cancel_came_first = True, self._mailbox.cancel_at is not None
+        self._was_refused = self._has_rivals = True
+        self._cancel_came_first = self._mailbox.cancel_at is not None
         if not unstored.streams_to_parent:
             self._unstored_chunks = [chunk for chunk in unstored.chunks if chunk.step in own]
         self._turn = None
@@ -310,6 +358,8 @@ class HeldRun(Driver, ABC):
             (new, done), self._new = self._new, None
             new.owner, body = None, encode_entries([self._execution.created])
             self._host.link.batcher.submit(first_turn(self.run_id, new, body, new.created_at), done)
+        if self._offered is not None and self._turn is None:
+            self._settle_offered(None)
         self._gone = True
         self._close()
 

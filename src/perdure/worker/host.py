@@ -24,6 +24,7 @@ from perdure.model.records import (
     Lane,
     Mail,
     NewRun,
+    Send,
     Verdict,
     first_turn,
     split,
@@ -222,6 +223,10 @@ class Host:
             return False
         run.receive(mail)
         return True
+
+    def offer(self, send: Send, done: Done) -> bool:
+        run = self.runs.get(send.run_id)
+        return run is not None and run.offer(send, done)
 
     def wake(self) -> None:
         self.pace.wake()

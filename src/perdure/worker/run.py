@@ -60,6 +60,8 @@ class HotRun(HeldRun):
                     return
                 execution = watchdog.watched = self._execution
                 assert execution is not None
+                if self._offered is not None:
+                    self._take_offered(execution, self._offered[0], now)
                 self._deliver(execution, now)
                 if execution.throttle is not None:
                     execution.throttle.let_through(execution, now)

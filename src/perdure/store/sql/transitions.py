@@ -143,6 +143,8 @@ class Transitions:
         for run_id, message in effects.signals:
             if (other := runs.get(run_id)) and other.status not in FINISHED:
                 ledger.post(other, message)
+        if effects.received is not None:
+            self._remember(run, effects.received)
         self._publish(run, effects)
         if effects.restart:
             run.base, run.size = run.seq, 0

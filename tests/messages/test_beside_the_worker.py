@@ -1,0 +1,104 @@
+"""A message from a waiting run's own process is stored with the turn that it causes."""
+
+import asyncio
+import random
+
+import pytest
+
+from perdure import Client, StoreError, SyncClient, Worker, signal, update, workflow
+from perdure.store.link import Link
+from perdure.store.url import parse_url
+from tests.support.waiting import reaches
+
+
+@pytest.fixture
+def notebook():
+    @workflow
+    class Notebook:
+        def __init__(self):
+            self.lines = []
+
+        @signal
+        def write(self, line: int) -> None:
+            self.lines.append(line)
+
+        @update
+        def count(self) -> int:
+            return len(self.lines)
+
+        async def run(self, ctx) -> list[int]:
+            await ctx.wait_for_signal("close")
+            return self.lines
+
+    return Notebook
+
+
+async def test_it_overtakes_none_that_came_from_elsewhere(db_url, notebook):
+    chance = random.Random(1)
+    async with Client(db_url) as client, Worker(db_url, poll_interval=60):
+        run = await client.start_workflow(notebook)
+        with SyncClient(db_url) as elsewhere:
+            for line in range(40):
+                if chance.random() < 0.5:
+                    await asyncio.to_thread(elsewhere.signal_workflow, run, "write", line)
+                else:
+                    await client.signal_workflow(run, "write", line)
+        assert await client.update_workflow(run, "count") == 40
+        await client.signal_workflow(run, "close")
+        assert await client.get_workflow_result(run) == list(range(40))
+
+
+async def test_several_at_once_keep_their_order_and_cause_no_replay(sqlite_client, notebook):
+    client, loads = sqlite_client, []
+    notebook.__init__ = lambda self: loads.append(setattr(self, "lines", []))
+    run = await client.start_workflow(notebook)
+    for first in range(0, 60, 3):
+        lines = range(first, first + 3)
+        await asyncio.gather(*(client.signal_workflow(run, "write", line) for line in lines))
+    await client.signal_workflow(run, "close")
+    assert await client.get_workflow_result(run) == list(range(60))
+    assert len(loads) < 5  # a machine that stalls can make it leave memory
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+async def test_it_comes_once_when_its_turn_fails(sqlite_url, notebook, monkeypatch, is_stored):
+    link, failed = await Link.open(parse_url(sqlite_url)), []
+    commit = link.store.commit
+
+    async def fails_once(writes):
+        effects = getattr(writes[0], "effects", None)
+        if failed or effects is None or effects.received is None:
+            return await commit(writes)
+        failed.append(await commit(writes) if is_stored else None)
+        raise StoreError("no answer")
+
+    monkeypatch.setattr(link.store, "commit", fails_once)
+    async with Client(sqlite_url, auto_start_worker=True) as client:
+        run, sent = await client.start_workflow(notebook), 0
+        while not failed:
+            await reaches(client, run, "WAITING")
+            await client.signal_workflow(run, "write", sent)
+            sent += 1
+    await link.close()
+    async with Client(sqlite_url, auto_start_worker=True) as client:
+        if (await client.get_workflow_status(run)).status == "SUSPENDED":
+            await client.resume_workflow(run)
+        await client.signal_workflow(run, "close")
+        assert await client.get_workflow_result(run) == list(range(sent))
+
+
+async def test_none_is_lost_while_workers_come_and_go(db_url, notebook):
+    async def send():
+        for line in range(100):
+            await lone.signal_workflow(run, "write", line)
+
+    async with Client(db_url) as lone:
+        run = await lone.start_workflow(notebook)
+        sending = asyncio.create_task(send())
+        while not sending.done():
+            async with Worker(db_url):
+                await asyncio.wait([sending], timeout=0.01)
+        await sending
+        async with Worker(db_url):
+            await lone.signal_workflow(run, "close")
+            assert await lone.get_workflow_result(run) == list(range(100))
