@@ -9,7 +9,8 @@ from uuid import uuid4
 from benchmarks.bench import Bench, measure
 from benchmarks.measuring import Stopwatch, expect, kind_of
 from benchmarks.table import Row, compared
-from perdure.model.records import RunFilter, lane_id
+from perdure.model.lanes import lane_id
+from perdure.model.records import RunFilter
 from perdure.model.status import Status
 from perdure.store.sql.schema import RUNS, search_term
 from tests.store.helpers import LANE, OFFER, WORKER, claim, opened, start, turn

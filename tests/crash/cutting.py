@@ -6,7 +6,7 @@ from enum import Enum
 from msgspec.structs import asdict
 
 from perdure import Client, StoreUnavailable, Worker
-from perdure.model.records import Outcome, Turn
+from perdure.model.writes import Outcome, Turn
 from perdure.store.link import Link
 from perdure.testing.database import UnsharedUrl
 from tests.crash.programs import defined

@@ -1,7 +1,7 @@
 """A turn is refused when it would overrule mail that has been acknowledged."""
 
 from perdure import activity, current_activity, workflow
-from perdure.model.records import Outcome, Verdict
+from perdure.model.writes import Outcome, Verdict
 from perdure.store.sql.transitions import Transitions
 
 

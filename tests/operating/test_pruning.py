@@ -14,8 +14,8 @@ from perdure import (
 )
 from perdure.model.errors import AccessDenied
 from perdure.model.operating import Bookmark
-from perdure.model.records import Effects, Outcome, Resume, Tie
 from perdure.model.status import Status
+from perdure.model.writes import Effects, Outcome, Resume, Tie
 from perdure.specs.logs import log_path
 from perdure.store.sql import pruning, schema
 from tests.store.helpers import claim, holding, opened, outcome, start, turn

@@ -18,24 +18,21 @@ from perdure.model.journal import (
     decode_entries,
     encode_entries,
 )
-from perdure.model.records import (
+from perdure.model.lanes import Lane
+from perdure.model.records import DefinitionInfo, Offer, Peer, Wanted
+from perdure.model.status import Status
+from perdure.model.writes import (
     Cancel,
-    DefinitionInfo,
     Effects,
     Forget,
     Gate,
-    Lane,
     NewRun,
-    Offer,
     Outcome,
-    Peer,
     Resume,
     Send,
     Turn,
-    Wanted,
     first_turn,
 )
-from perdure.model.status import Status
 from perdure.server.gateway import RULES
 from perdure.store.remote.http import HttpStore
 from perdure.store.remote.protocol import METHODS

@@ -1,8 +1,10 @@
 from contextlib import asynccontextmanager
 
-from perdure.model.records import Lane, NewRun, Offer, Peer, Turn, Wanted, first_turn, new_token
+from perdure.model.lanes import Lane
+from perdure.model.records import Offer, Peer, Wanted, new_token
 from perdure.model.status import Status
 from perdure.model.times import SECOND
+from perdure.model.writes import NewRun, Turn, first_turn
 from perdure.store.sql.store import SqlStore
 from perdure.store.url import parse_url
 

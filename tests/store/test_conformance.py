@@ -7,19 +7,10 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
-from perdure.model.records import (
-    DONE,
-    Cancel,
-    DefinitionInfo,
-    Effects,
-    Outcome,
-    Resume,
-    RunFilter,
-    Send,
-    Tie,
-)
+from perdure.model.records import DefinitionInfo, RunFilter
 from perdure.model.status import Status
 from perdure.model.times import SECOND
+from perdure.model.writes import DONE, Cancel, Effects, Outcome, Resume, Send, Tie
 from tests.store.helpers import (
     LANE,
     OFFER,

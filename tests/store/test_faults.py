@@ -7,8 +7,8 @@ import time
 import pytest
 
 from perdure import Client, RetryPolicy, StoreError, activity, workflow
-from perdure.model.records import DONE, Cancel, Effects, Resume, Tie
 from perdure.model.status import Status
+from perdure.model.writes import DONE, Cancel, Effects, Resume, Tie
 from perdure.store.link import Link
 from perdure.store.sql.schema import TABLES, VERSION
 from perdure.store.url import parse_url

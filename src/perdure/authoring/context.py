@@ -32,7 +32,7 @@ from perdure.model.inputs import as_object
 from perdure.model.journal import Assigned, Indexed, Kind, Message, Shown
 from perdure.model.limits import check_name
 from perdure.model.masking import Metadata
-from perdure.model.records import Chunk, search_text
+from perdure.model.records import search_text
 from perdure.model.status import Status
 from perdure.model.times import (
     Duration,
@@ -43,6 +43,7 @@ from perdure.model.times import (
     to_seconds,
 )
 from perdure.model.views import Decision
+from perdure.model.writes import Chunk
 
 if TYPE_CHECKING:
     from perdure.authoring.workflow import Workflow

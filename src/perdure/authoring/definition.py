@@ -14,9 +14,10 @@ from perdure.model import codec
 from perdure.model.classes import class_name
 from perdure.model.errors import InvalidInput
 from perdure.model.flow import Limits, check_limits
+from perdure.model.lanes import DEFAULT_QUEUE, DefinitionKind
 from perdure.model.limits import check_name
 from perdure.model.policy import NO_RETRIES, RetryPolicy
-from perdure.model.records import DEFAULT_QUEUE, DefinitionInfo, DefinitionKind, search_text
+from perdure.model.records import DefinitionInfo, search_text
 from perdure.model.schedules import ScheduleSpec
 from perdure.model.times import Duration, to_timeout
 

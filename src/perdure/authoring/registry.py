@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from perdure.authoring.definition import Definition
 from perdure.model.errors import InvalidInput
-from perdure.model.records import DefinitionKind
+from perdure.model.lanes import DefinitionKind
 
 
 class Registry:

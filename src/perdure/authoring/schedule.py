@@ -7,7 +7,7 @@ from perdure.authoring.definition import definition_of
 from perdure.authoring.registry import registry
 from perdure.model.errors import InvalidInput
 from perdure.model.inputs import as_object
-from perdure.model.records import DEFAULT_QUEUE, Lane
+from perdure.model.lanes import DEFAULT_QUEUE, Lane
 from perdure.model.schedules import ScheduleOptions, make_spec
 
 T = TypeVar("T")

@@ -12,9 +12,10 @@ from perdure.client.waiting import Waiters, hold_ups, read_stop
 from perdure.model.errors import InvalidInput, PerdureError, RunNotFound
 from perdure.model.history import History, load_metadata
 from perdure.model.journal import Entry, decode_entries
+from perdure.model.lanes import Lane
 from perdure.model.limits import check_name
 from perdure.model.masking import Metadata
-from perdure.model.records import Lane, Peer, RunRecord
+from perdure.model.records import Peer, RunRecord
 from perdure.model.views import RunInfo
 from perdure.store.link import Link
 from perdure.store.url import locate

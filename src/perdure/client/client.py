@@ -29,20 +29,11 @@ from perdure.model.inputs import as_object
 from perdure.model.journal import TIMERS, Called, Entry, Shown, encode_entries
 from perdure.model.limits import check_name, check_page
 from perdure.model.outcomes import result_of
-from perdure.model.records import (
-    DONE,
-    Cancel,
-    DefinitionInfo,
-    Outcome,
-    Resume,
-    RunFilter,
-    first_turn,
-    new_token,
-    search_text,
-)
+from perdure.model.records import DefinitionInfo, RunFilter, new_token, search_text
 from perdure.model.status import STOPPED, Status
 from perdure.model.times import SECOND, Duration, to_seconds
 from perdure.model.views import Event, RunInfo, RunStatus, WorkerInfo
+from perdure.model.writes import DONE, Cancel, Outcome, Resume, first_turn
 from perdure.store.link import Pace
 
 R = TypeVar("R")

@@ -37,23 +37,13 @@ from perdure.model.journal import (
     UpdateRequested,
     encode_entries,
 )
+from perdure.model.lanes import UNLIMITED
 from perdure.model.limits import MAX_PAGE, check_name, check_page
-from perdure.model.records import (
-    UNLIMITED,
-    Forget,
-    Gate,
-    NewRun,
-    Outcome,
-    RunRecord,
-    Send,
-    Turn,
-    Verdict,
-    first_turn,
-    new_token,
-)
+from perdure.model.records import RunRecord, new_token
 from perdure.model.status import FINISHED, STOPPED, Status
 from perdure.model.times import Duration, to_datetime, to_timeout
 from perdure.model.views import Approval, StreamItem
+from perdure.model.writes import Forget, Gate, NewRun, Outcome, Send, Turn, Verdict, first_turn
 from perdure.store.link import Pace
 
 # How long a query waits for a live worker to take in the signals that were sent before it.

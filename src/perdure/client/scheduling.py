@@ -10,9 +10,10 @@ from perdure.model import codec
 from perdure.model.errors import InvalidInput, ScheduleNotFound
 from perdure.model.exceptions import readable
 from perdure.model.flow import Limits, check_limits
+from perdure.model.lanes import Lane, queue_scope
 from perdure.model.limits import MAX_PAGE, check_name, check_page
 from perdure.model.masking import MASK, Metadata
-from perdure.model.records import Lane, RunFilter, new_token, queue_scope
+from perdure.model.records import RunFilter, new_token
 from perdure.model.redacting import redact_value
 from perdure.model.schedules import Backfilled, ScheduleOptions, StoredSchedule, make_spec, tick_of
 from perdure.model.status import Status

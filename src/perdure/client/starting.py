@@ -14,20 +14,11 @@ from perdure.model.errors import InvalidInput, RunConflict, UnknownWorkflow, did
 from perdure.model.history import History
 from perdure.model.inputs import as_object
 from perdure.model.journal import EMPTY, Created, decode_entries, encode_entries
+from perdure.model.lanes import DEFAULT_QUEUE, KEYED, DefinitionKind, Lane
 from perdure.model.limits import check_name, check_priority
 from perdure.model.masking import MASK
-from perdure.model.records import (
-    DEFAULT_QUEUE,
-    KEYED,
-    DefinitionInfo,
-    DefinitionKind,
-    Lane,
-    NewRun,
-    Verdict,
-    first_turn,
-    new_token,
-    search_text,
-)
+from perdure.model.records import DefinitionInfo, new_token, search_text
+from perdure.model.writes import NewRun, Verdict, first_turn
 from perdure.store.batcher import settle
 from perdure.store.interface import ClientStore
 from perdure.store.link import Link

@@ -16,7 +16,8 @@ from perdure.model.errors import (
     did_you_mean,
 )
 from perdure.model.journal import Entry, last_entry
-from perdure.model.records import Lane, Peer, RunRecord, Stop
+from perdure.model.lanes import Lane
+from perdure.model.records import Peer, RunRecord, Stop
 from perdure.model.status import Status
 from perdure.store.interface import ClientStore
 from perdure.store.link import Link, Pace

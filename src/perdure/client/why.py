@@ -5,10 +5,11 @@ from perdure.client.describing import read_history, steps_of
 from perdure.client.waiting import unserved
 from perdure.model.history import load_metadata
 from perdure.model.journal import Kind
-from perdure.model.records import AND_FOR, FullLimit, Gate, Peer, RunRecord
+from perdure.model.records import AND_FOR, FullLimit, Peer, RunRecord
 from perdure.model.status import FINISHED, Status
 from perdure.model.times import describe_duration, describe_time, to_micros, to_seconds
 from perdure.model.views import StepInfo
+from perdure.model.writes import Gate
 
 _MOST_NAMED = 5
 _DEEPEST = 8

@@ -6,7 +6,7 @@ from msgspec import Raw, Struct
 from perdure.model.errors import InvalidInput
 from perdure.model.history import History
 from perdure.model.journal import decode_entries
-from perdure.model.records import DefinitionKind
+from perdure.model.lanes import DefinitionKind
 from perdure.model.status import Status
 
 FORMAT = 1

@@ -1,8 +1,5 @@
-"""What clients and workers exchange with a store."""
+"""What clients and workers read from a store, and ask of it."""
 
-from enum import IntEnum
-from functools import lru_cache
-from hashlib import sha256
 from os import urandom
 from typing import Any, Literal, TypeAlias
 
@@ -10,16 +7,13 @@ from msgspec import Struct
 
 from perdure.model import codec
 from perdure.model.flow import Limits
+from perdure.model.lanes import DefinitionKind, Lane
 from perdure.model.limits import MAX_NAME_LENGTH
 from perdure.model.status import Status
+from perdure.model.writes import Chunk
 
-PART_BYTES = 1024 * 1024
-DEFAULT_QUEUE = "default"
-# The queue of a step that is called by name: whichever one its activity declares.
-DECLARED_QUEUE = ""
 # Between the things that a run waits for, in its `detail`.
 AND_FOR = "; and for "
-DefinitionKind: TypeAlias = Literal["workflow", "activity"]
 # A hint that there is work to claim or mail to read, or that some run has stopped.
 News: TypeAlias = Literal["work", "stop"]
 
@@ -33,186 +27,6 @@ LAST_CHANCE = MAX_STRIKES - 1
 def new_token() -> int:
     """Random and not counted, since a counter can repeat after a database fails over."""
     return int.from_bytes(urandom(8)) >> 2 | 1
-
-
-# The bits of a lane's `flow`.
-KEYED = 1  # its runs have keys, which take turns
-BORROWS_QUEUE = 2  # children on their parent's queue, whose limits the parent already counts for
-UNLIMITED = 4
-
-
-class Lane(Struct, frozen=True, array_like=True):
-    """Runs that the same workers can serve. They are claimed lane by lane, oldest first."""
-
-    kind: DefinitionKind
-    name: str
-    version: str
-    queue: str
-    priority: int = 0
-    flow: int = 0
-
-    @property
-    def scopes(self) -> tuple[str, ...]:
-        """The names of the limits that would apply to it."""
-        own = () if self.flow & UNLIMITED else (f"{self.kind} {self.name}",)
-        shared = self.queue and not self.flow & (UNLIMITED | BORROWS_QUEUE)
-        return (*own, queue_scope(self.queue)) if shared else own
-
-
-def queue_scope(queue: str) -> str:
-    return f"queue {queue}"
-
-
-@lru_cache(maxsize=4096)
-def lane_id(lane: Lane) -> int:
-    key = "\n".join(
-        [lane.kind, lane.name, lane.version, lane.queue, f"{lane.priority} {lane.flow}"]
-    )
-    return int.from_bytes(sha256(key.encode()).digest()[:8]) >> 2 | 1
-
-
-class Tie(IntEnum):
-    """How a run stands to its parent."""
-
-    NONE = 0  # it has none, or the parent no longer waits for it
-    DETACHED = 1
-    ATTACHED = 2
-    RERUN = 3  # cancelled by its parent, and wanted again before it had ended
-
-
-class NewRun(Struct, gc=False):
-    lane: Lane
-    created_at: int
-    # Tells a repeat of this very request from another start with the same id.
-    nonce: int
-    # The worker that holds it from the start, with `nonce` as its token.
-    owner: str | None = None
-    # Whether its id was made up for it, so that no other run can have it.
-    fresh: bool = False
-    root: str | None = None
-    parent: str | None = None
-    parent_step: int = 0
-    tie: Tie = Tie.NONE
-    listed: bool = True
-    key: str | None = None
-    schedule: str | None = None
-    searchable: dict[str, str] | None = None
-
-
-class Chunk(Struct, array_like=True):
-    """One emitted value or, without one, notice that a step's earlier chunks are void."""
-
-    at: int
-    step: int  # 0 for the workflow's own
-    value: bytes | None
-
-
-class Gate(Struct):
-    """An approval that waits for its decision."""
-
-    run_id: str
-    step: int
-    workflow: str
-    name: str
-    message: str | None
-    assignee: str | None
-    form: dict[str, Any] | None
-    opened_at: int
-    due_at: int | None
-
-
-class Effects(Struct):
-    """What a turn changes besides its run's row and journal, in the same transaction."""
-
-    children: list["Turn"] = []
-    cancels: list[str] = []
-    parent: str | None = None
-    parent_step: int = 0
-    # Journal lines for the parent's inbox.
-    reports: list[bytes] = []
-    # Journal lines for other runs' inboxes, by run id.
-    signals: list[tuple[str, bytes]] = []
-    # For its own stream or, if it is a step of another run, for its parent's.
-    chunks: list["Chunk"] = []
-    streams_to_parent: bool = False
-    searchable: dict[str, str | None] = {}
-    opened: list["Gate"] = []
-    closed: list[int] = []
-    # Those of the closed gates that timed out, which they may not if they have been decided.
-    expired: list[int] = []
-    # The id of a message that came straight to the run, and is in this turn.
-    received: str | None = None
-    # The journal of the next generation.
-    restart: bytes = b""
-
-
-class Turn(Struct, tag="turn", gc=False):
-    """New journal entries of one run, and the state that they leave it in."""
-
-    run_id: str
-    token: int
-    seq: int
-    body: bytes
-    status: Status
-    release: bool = False
-    due_at: int | None = None
-    detail: str | None = None
-    mail_taken: int = 0
-    progress: bool = False
-    new: NewRun | None = None
-    effects: Effects | None = None
-    # It is refused while mail is unread, which it would overtake or leave behind.
-    yields: bool = False
-
-
-class Cancel(Struct, tag="cancel"):
-    run_id: str
-
-
-class Resume(Struct, tag="resume"):
-    run_id: str
-    nonce: int
-    from_step: int | None = None
-
-
-class Send(Struct, tag="send"):
-    """A journal line for a run's inbox. Repeats with the same id have no effect."""
-
-    run_id: str
-    id: str
-    fresh: bool
-    body: bytes
-    # With these, it decides that open gate, or first starts the run if there is none.
-    gate: int | None = None
-    start: Turn | None = None
-
-
-class Forget(Struct, tag="forget"):
-    """Deletes a run that only answered a query."""
-
-    run_id: str
-
-
-Write: TypeAlias = Turn | Cancel | Resume | Send | Forget
-
-
-class Outcome(IntEnum):
-    DONE = 0
-    LOST = 1  # the writer no longer holds the run
-    EXISTS = 2  # another start took the id
-    MAIL_FIRST = 3  # the turn would overrule mail that was acknowledged
-    NOT_FOUND = 4
-    REFUSED = 5  # not in the run's present status
-    REPEATED = 6
-
-
-DONE = Outcome.DONE
-
-
-class Verdict(Struct, array_like=True, gc=False):
-    outcome: Outcome
-    seq: int = 0
-    status: Status | None = None
 
 
 class Mail(Struct):
@@ -421,20 +235,6 @@ class RunFilter(Struct, kw_only=True):
     schedule: str | None = None
     limit: int = 100
     before: str | None = None
-
-
-def first_turn(run_id: str, new: NewRun, body: bytes, due_at: int) -> Turn:
-    """The write that stores a new run: held by its owner, or else for any worker to claim."""
-    if new.owner is not None:
-        return Turn(run_id, new.nonce, 0, body, Status.RUNNING, new=new)
-    return Turn(run_id, 0, 0, body, Status.PENDING, release=True, due_at=due_at, new=new)
-
-
-def split(body: bytes) -> list[bytes]:
-    """Journals and inboxes are stored in numbered parts that fit any database's packets."""
-    if len(body) <= PART_BYTES:
-        return [body] if body else []
-    return [body[start : start + PART_BYTES] for start in range(0, len(body), PART_BYTES)]
 
 
 def search_text(value: object) -> str:

@@ -9,8 +9,8 @@ from msgspec import Struct
 from perdure.model import codec
 from perdure.model.errors import InvalidInput, did_you_mean
 from perdure.model.inputs import as_object
+from perdure.model.lanes import KEYED, Lane
 from perdure.model.limits import check_name, check_priority
-from perdure.model.records import KEYED, Lane
 from perdure.model.times import SECOND, Duration, to_datetime, to_micros, to_seconds
 from perdure.model.timing import Timing, Window, make_timing
 

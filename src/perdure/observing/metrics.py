@@ -16,8 +16,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from perdure.model.errors import PerdureError
+from perdure.model.lanes import DEFAULT_QUEUE
 from perdure.model.operating import Census
-from perdure.model.records import DEFAULT_QUEUE
 from perdure.model.status import Status
 from perdure.model.times import SECOND
 from perdure.store.link import Link

@@ -13,32 +13,27 @@ from perdure.model.flow import Limits
 from perdure.model.history import History, load_metadata
 from perdure.model.journal import decode_entries, encode_entries
 from perdure.model.keys import KeyRecord, Role
+from perdure.model.lanes import Lane
 from perdure.model.masking import MASK, Metadata
 from perdure.model.operating import Bookmark, Census, Swept
 from perdure.model.records import (
-    DONE,
     Admission,
     Claim,
     DefinitionInfo,
     Firing,
-    Lane,
     Offer,
-    Outcome,
     Outlook,
     Peer,
     Progress,
     RunRecord,
-    Send,
     SpecRecord,
     StreamPage,
-    Turn,
-    Verdict,
     Wanted,
-    Write,
 )
 from perdure.model.redacting import mask_start, redact, redact_value, with_secrets
 from perdure.model.schedules import ScheduleSpec, StoredSchedule
 from perdure.model.times import SECOND
+from perdure.model.writes import DONE, Outcome, Send, Turn, Verdict, Write
 from perdure.server.access import Need, require
 from perdure.server.vetting import Vetting
 from perdure.specs.checks import require_sound

@@ -22,9 +22,11 @@ from msgspec import Meta, Struct
 from perdure.model import codec
 from perdure.model.environment import lease_seconds
 from perdure.model.errors import AccessDenied, BusinessError, InvalidInput, RemoteError, RunConflict
+from perdure.model.lanes import DEFAULT_QUEUE
 from perdure.model.limits import check_name
-from perdure.model.records import DEFAULT_QUEUE, DONE, Claim, DefinitionInfo, Offer, Peer, Wanted
+from perdure.model.records import Claim, DefinitionInfo, Offer, Peer, Wanted
 from perdure.model.times import SECOND
+from perdure.model.writes import DONE
 from perdure.server.access import Need
 from perdure.server.gateway import Gateway
 from perdure.server.remote import Newsroom, newsroom

@@ -18,22 +18,12 @@ from perdure.model.journal import (
     decode_entries,
 )
 from perdure.model.keys import KeyRecord
+from perdure.model.lanes import DEFAULT_QUEUE, Lane
 from perdure.model.limits import check_name
-from perdure.model.records import (
-    DEFAULT_QUEUE,
-    Claim,
-    Effects,
-    Lane,
-    NewRun,
-    Offer,
-    Send,
-    Turn,
-    Wanted,
-    Write,
-    first_turn,
-)
+from perdure.model.records import Claim, Offer, Wanted
 from perdure.model.schedules import ScheduleSpec
 from perdure.model.status import Status
+from perdure.model.writes import Effects, NewRun, Send, Turn, Write, first_turn
 from perdure.server.access import Need, require
 from perdure.store.interface import Store
 

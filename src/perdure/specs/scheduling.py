@@ -3,7 +3,7 @@
 from typing import Any
 
 from perdure.model.errors import InvalidInput
-from perdure.model.records import DEFAULT_QUEUE, Lane
+from perdure.model.lanes import DEFAULT_QUEUE, Lane
 from perdure.model.schedules import ScheduleSpec, make_spec
 from perdure.model.timing import Window
 from perdure.model.typed import fit

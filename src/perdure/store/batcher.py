@@ -9,7 +9,7 @@ from contextvars import Context
 from typing import TypeAlias
 
 from perdure.model.errors import StoreError, StoreUnavailable
-from perdure.model.records import Verdict, Write
+from perdure.model.writes import Verdict, Write
 from perdure.store.interface import BaseStore
 
 log = logging.getLogger("perdure")

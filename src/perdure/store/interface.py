@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from perdure.model.flow import Limits
 from perdure.model.keys import KeyRecord
+from perdure.model.lanes import Lane
 from perdure.model.operating import Bookmark, Census, Swept
 from perdure.model.records import (
     Admission,
@@ -12,8 +13,6 @@ from perdure.model.records import (
     DefinitionInfo,
     Firing,
     FullLimit,
-    Gate,
-    Lane,
     News,
     Offer,
     Outlook,
@@ -23,12 +22,10 @@ from perdure.model.records import (
     RunRecord,
     SpecRecord,
     StreamPage,
-    Turn,
-    Verdict,
     Wanted,
-    Write,
 )
 from perdure.model.schedules import Backfilled, ScheduleSpec, Skip, StoredSchedule
+from perdure.model.writes import Gate, Turn, Verdict, Write
 
 
 class Borrowed(NamedTuple):

@@ -11,7 +11,9 @@ from weakref import WeakKeyDictionary
 
 from perdure.model.extras import needs_extra
 from perdure.model.journal import Created, Entry
-from perdure.model.records import Lane, Mail, NewRun, News, Send, Verdict
+from perdure.model.lanes import Lane
+from perdure.model.records import Mail, News
+from perdure.model.writes import NewRun, Send, Verdict
 from perdure.store.batcher import Batcher, Done, settle
 from perdure.store.interface import Store
 from perdure.store.url import DatabaseUrl, ServerUrl

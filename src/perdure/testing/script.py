@@ -17,7 +17,7 @@ from perdure.model.journal import (
     Retrying,
     decode_entries,
 )
-from perdure.model.records import Turn, Write
+from perdure.model.writes import Turn, Write
 from perdure.worker.steps import Attempt
 
 _USUAL, _HOLD_BACK = 0, 1

@@ -12,8 +12,9 @@ from perdure.authoring.activity import Activity, replacements
 from perdure.authoring.attempt import running_thread
 from perdure.authoring.registry import registry
 from perdure.model.journal import Entry
-from perdure.model.records import Offer, Outcome, Outlook, Verdict, Write
+from perdure.model.records import Offer, Outlook
 from perdure.model.schedules import ScheduleSpec
+from perdure.model.writes import Outcome, Verdict, Write
 from perdure.store.link import diversion
 from perdure.store.sql.store import SqlStore
 from perdure.testing.database import MemoryDatabase

@@ -12,7 +12,7 @@ from perdure.core.execution import Execution, Interrupted
 from perdure.model.errors import RunNotFound
 from perdure.model.failure import Failure
 from perdure.model.journal import Created, Ended
-from perdure.model.records import Lane
+from perdure.model.lanes import Lane
 from perdure.model.status import Status
 
 if TYPE_CHECKING:

@@ -14,10 +14,8 @@ from perdure.model.journal import (
     Kind,
     Started,
 )
-from perdure.model.records import (
-    Chunk,
-    Lane,
-)
+from perdure.model.lanes import Lane
+from perdure.model.writes import Chunk
 from perdure.worker.family import Family
 from perdure.worker.mailbox import Mailbox
 from perdure.worker.outbox import Outbox

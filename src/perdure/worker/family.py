@@ -29,22 +29,11 @@ from perdure.model.journal import (
     Retrying,
     encode_entries,
 )
+from perdure.model.lanes import BORROWS_QUEUE, DECLARED_QUEUE, DEFAULT_QUEUE, KEYED, Lane
 from perdure.model.outcomes import report
-from perdure.model.records import (
-    BORROWS_QUEUE,
-    DECLARED_QUEUE,
-    DEFAULT_QUEUE,
-    KEYED,
-    DefinitionInfo,
-    Effects,
-    Lane,
-    NewRun,
-    Tie,
-    Turn,
-    first_turn,
-    new_token,
-)
+from perdure.model.records import DefinitionInfo, new_token
 from perdure.model.status import FINISHED
+from perdure.model.writes import Effects, NewRun, Tie, Turn, first_turn
 
 if TYPE_CHECKING:
     from perdure.worker.host import Host

@@ -23,21 +23,11 @@ from perdure.model.journal import (
     decode_entries,
     encode_entries,
 )
-from perdure.model.records import (
-    DONE,
-    Claim,
-    Effects,
-    Lane,
-    Mail,
-    NewRun,
-    Outcome,
-    Send,
-    Turn,
-    Verdict,
-    first_turn,
-)
+from perdure.model.lanes import Lane
+from perdure.model.records import Claim, Mail
 from perdure.model.status import STOPPED, SUCCESS, WAITING, Status
 from perdure.model.times import SECOND
+from perdure.model.writes import DONE, Effects, NewRun, Outcome, Send, Turn, Verdict, first_turn
 from perdure.store.batcher import Done
 from perdure.worker.driver import Driver
 from perdure.worker.family import Family

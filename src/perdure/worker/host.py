@@ -16,19 +16,9 @@ from perdure.authoring.registry import registry as imported
 from perdure.core.command import Command
 from perdure.core.execution import AT_ONCE, Execution, Interrupted
 from perdure.model.journal import Created, Entry, encode_entries
-from perdure.model.records import (
-    DONE,
-    SUSPECT_STRIKES,
-    Claim,
-    DefinitionKind,
-    Lane,
-    Mail,
-    NewRun,
-    Send,
-    Verdict,
-    first_turn,
-    split,
-)
+from perdure.model.lanes import DefinitionKind, Lane
+from perdure.model.records import SUSPECT_STRIKES, Claim, Mail
+from perdure.model.writes import DONE, NewRun, Send, Verdict, first_turn, split
 from perdure.store.batcher import Done
 from perdure.store.link import Link, Pace
 from perdure.worker.held import HeldRun

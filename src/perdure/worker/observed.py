@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from perdure.authoring.registry import Registry
 from perdure.model.journal import Completed, Ended, Entry, Failed, Retrying
-from perdure.model.records import DONE, Verdict
 from perdure.model.status import STOPPED, Status
 from perdure.model.times import SECOND
+from perdure.model.writes import DONE, Verdict
 from perdure.store.link import Link
 from perdure.worker.host import Host
 from perdure.worker.run import HotRun

@@ -19,8 +19,8 @@ from perdure.model.journal import (
     Streaming,
     encode_entries,
 )
-from perdure.model.records import Chunk, Effects, Gate
 from perdure.model.typed import json_schema
+from perdure.model.writes import Chunk, Effects, Gate
 
 
 class Outbox:

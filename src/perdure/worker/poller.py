@@ -7,19 +7,8 @@ import socket
 import time
 
 from perdure.model.errors import AccessDenied, StoreError
-from perdure.model.records import (
-    DECLARED_QUEUE,
-    KEYED,
-    LAST_CHANCE,
-    Admission,
-    Backlog,
-    DefinitionKind,
-    Firing,
-    Lane,
-    Offer,
-    Peer,
-    Wanted,
-)
+from perdure.model.lanes import DECLARED_QUEUE, KEYED, DefinitionKind, Lane
+from perdure.model.records import LAST_CHANCE, Admission, Backlog, Firing, Offer, Peer, Wanted
 from perdure.model.times import SECOND
 from perdure.worker.heartbeat import Heartbeat
 from perdure.worker.host import Host

@@ -22,10 +22,11 @@ from perdure.model.journal import (
     decode_entries,
     encode_entries,
 )
-from perdure.model.records import MAX_STRIKES, Claim, Turn
+from perdure.model.records import MAX_STRIKES, Claim
 from perdure.model.redacting import mask_end
 from perdure.model.status import RUNNING, WAITING, Status
 from perdure.model.times import SECOND
+from perdure.model.writes import Turn
 from perdure.worker.family import reports_for
 from perdure.worker.recovery import quarantine, restore
 

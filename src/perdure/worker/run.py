@@ -12,14 +12,11 @@ from perdure.model.journal import (
     Recovered,
     decode_entries,
 )
-from perdure.model.records import (
-    MAX_STRIKES,
-    Claim,
-    NewRun,
-)
+from perdure.model.records import MAX_STRIKES, Claim
 from perdure.model.redacting import mask_end
 from perdure.model.status import CANCELLED, PENDING, RUNNING, WAITING, Status
 from perdure.model.times import SECOND, describe_time
+from perdure.model.writes import NewRun
 from perdure.store.batcher import Done
 from perdure.worker.answering import answer_question
 from perdure.worker.family import Family

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from perdure.model import codec
 from perdure.model.masking import Metadata
-from perdure.model.records import Chunk
+from perdure.model.writes import Chunk
 from perdure.store.interface import ClientStore
 
 _MOST_CHUNKS = 2048

@@ -6,7 +6,8 @@ from typing import Literal
 from fastapi import Response
 
 from perdure.model.errors import RunConflict, UnknownWorkflow, did_you_mean
-from perdure.model.records import DefinitionInfo, Lane
+from perdure.model.lanes import Lane
+from perdure.model.records import DefinitionInfo
 from perdure.model.times import parse_duration
 from perdure.server.access import Need
 from perdure.server.routing import Call

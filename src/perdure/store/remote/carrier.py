@@ -11,7 +11,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from perdure.model.keys import hash_of
-from perdure.model.records import Admission, Claim, Turn, new_token
+from perdure.model.records import Admission, Claim, new_token
+from perdure.model.writes import Turn
 from perdure.store.remote import kafka
 from perdure.store.remote.kafka import CARRIED, Reply, Request, Seal, Wire
 from perdure.store.remote.protocol import Welcome, encode, method

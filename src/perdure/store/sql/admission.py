@@ -13,9 +13,11 @@ from operator import sub
 import msgspec
 
 from perdure.model.flow import Limits
-from perdure.model.records import KEYED, Admission, Lane, Turn, Wanted, lane_id
+from perdure.model.lanes import KEYED, Lane, lane_id
+from perdure.model.records import Admission, Wanted
 from perdure.model.status import PENDING
 from perdure.model.times import SECOND, to_seconds
+from perdure.model.writes import Turn
 from perdure.store.sql.claims import Claims, only_run
 from perdure.store.sql.dialect import Session
 from perdure.store.sql.ledger import Ledger, side_lane

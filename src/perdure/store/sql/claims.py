@@ -6,17 +6,16 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import astuple
 
+from perdure.model.lanes import Lane, lane_id
 from perdure.model.records import (
     LAST_CHANCE,
     Backlog,
     Claim,
     DefinitionInfo,
-    Lane,
     Offer,
     Outlook,
     Peer,
     Wanted,
-    lane_id,
     new_token,
 )
 from perdure.model.status import Status

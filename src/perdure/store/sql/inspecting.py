@@ -1,6 +1,7 @@
 """Reads that explain and check runs."""
 
-from perdure.model.records import KEYED, FullLimit, RunRecord
+from perdure.model.lanes import KEYED
+from perdure.model.records import FullLimit, RunRecord
 from perdure.model.status import UNFINISHED
 from perdure.store.sql.admission import limits_of, slots_of
 from perdure.store.sql.dialect import Session

@@ -8,18 +8,11 @@ from typing import Any, TypeAlias
 from msgspec.structs import astuple
 
 from perdure.model.journal import Entry, encode_entries
-from perdure.model.records import (
-    PART_BYTES,
-    SUSPECT_STRIKES,
-    Lane,
-    Mail,
-    NewRun,
-    lane_id,
-    new_token,
-    split,
-)
+from perdure.model.lanes import Lane, lane_id
+from perdure.model.records import SUSPECT_STRIKES, Mail, new_token
 from perdure.model.status import FINISHED, PENDING, RUNNING, STOPPED, WAITING, Status
 from perdure.model.times import SECOND
+from perdure.model.writes import PART_BYTES, NewRun, split
 from perdure.store.sql.dialect import Change, Session
 from perdure.store.sql.schema import (
     ENDINGS,

@@ -14,7 +14,7 @@ from asyncmy.constants import CLIENT
 from asyncmy.errors import IntegrityError, MySQLError
 
 from perdure.model.errors import InvalidInput, StoreError
-from perdure.model.records import PART_BYTES
+from perdure.model.writes import PART_BYTES
 from perdure.store.clock import Clock
 from perdure.store.sql.dialect import Change, Stale, Values
 from perdure.store.sql.schema import RUNS, SCHEDULES, Row, Table

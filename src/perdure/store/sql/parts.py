@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from perdure.model.records import Lane, Mail, RunRecord
+from perdure.model.lanes import Lane
+from perdure.model.records import Mail, RunRecord
 from perdure.model.status import Status
 from perdure.store.sql.dialect import Session
 from perdure.store.sql.schema import LANES, RUNS, RunRow

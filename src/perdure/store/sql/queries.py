@@ -9,20 +9,10 @@ import msgspec
 from msgspec.structs import astuple
 
 from perdure.model.errors import RunNotFound
-from perdure.model.records import (
-    Chunk,
-    DefinitionInfo,
-    Gate,
-    Lane,
-    Progress,
-    RunFilter,
-    RunRecord,
-    Stop,
-    StreamPage,
-    Turn,
-    lane_id,
-)
+from perdure.model.lanes import Lane, lane_id
+from perdure.model.records import DefinitionInfo, Progress, RunFilter, RunRecord, Stop, StreamPage
 from perdure.model.status import STOPPED, Status
+from perdure.model.writes import Chunk, Gate, Turn
 from perdure.store.sql.dialect import Database, Session, Stale
 from perdure.store.sql.foreign import ForeignSession
 from perdure.store.sql.ledger import Ledger

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from msgspec.structs import replace
 
 from perdure.model.errors import InvalidInput, ScheduleNotFound
-from perdure.model.records import Claim, Firing, split
+from perdure.model.records import Claim, Firing
 from perdure.model.schedules import (
     Backfilled,
     ScheduleSpec,
@@ -16,6 +16,7 @@ from perdure.model.schedules import (
 )
 from perdure.model.status import Status
 from perdure.model.times import describe_time, to_datetime
+from perdure.model.writes import split
 from perdure.store.sql.claims import Claims
 from perdure.store.sql.dialect import Session, T
 from perdure.store.sql.ledger import Ledger

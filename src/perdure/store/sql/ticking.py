@@ -8,10 +8,12 @@ import msgspec
 from msgspec import Raw
 
 from perdure.model.journal import Created, Tick, encode_entries
-from perdure.model.records import Cancel, Lane, NewRun, Resume, first_turn, new_token
+from perdure.model.lanes import Lane
+from perdure.model.records import new_token
 from perdure.model.schedules import ScheduleSpec, ScheduleState, tick_run_id
 from perdure.model.status import FINISHED, PENDING, SUCCESS, Status
 from perdure.model.times import describe_time
+from perdure.model.writes import Cancel, NewRun, Resume, first_turn
 from perdure.store.sql.ledger import Ledger, side_lane
 from perdure.store.sql.schema import RUNS, SCHEDULES, SKIPS, RunRow, ScheduleRow
 from perdure.store.sql.transitions import Transitions

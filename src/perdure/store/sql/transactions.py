@@ -10,7 +10,8 @@ from typing import Self
 
 from perdure.model.errors import PerdureError, StoreError, StoreUnavailable
 from perdure.model.extras import needs_extra
-from perdure.model.records import DONE, Mail, News, Send, Verdict, Write
+from perdure.model.records import Mail, News
+from perdure.model.writes import DONE, Send, Verdict, Write
 from perdure.store.sql.dialect import Database, Session, T, Work
 from perdure.store.sql.ledger import Ledger, NeedsLocks
 from perdure.store.sql.migrate import is_current, migrate

@@ -6,7 +6,8 @@ import msgspec
 
 from perdure.model.journal import Ended, Entry, ResumeRequested, encode_entries, last_entry
 from perdure.model.outcomes import report
-from perdure.model.records import (
+from perdure.model.status import CANCELLED, FINISHED, PENDING, STOPPED, SUCCESS, Status
+from perdure.model.writes import (
     DONE,
     Cancel,
     Effects,
@@ -19,7 +20,6 @@ from perdure.model.records import (
     Write,
     split,
 )
-from perdure.model.status import CANCELLED, FINISHED, PENDING, STOPPED, SUCCESS, Status
 from perdure.store.sql.dialect import Session
 from perdure.store.sql.ledger import Ledger
 from perdure.store.sql.parts import read_journals
