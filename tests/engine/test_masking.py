@@ -120,3 +120,14 @@ async def test_a_log_call_with_a_bad_format_does_not_fail_the_run(sqlite_client,
 
     assert await sqlite_client.run_workflow(main, metadata={"auth": TOKEN}) == "done"
     assert "%d items" in caplog.text and "s3cr3t" not in caplog.text
+
+
+async def test_a_failure_that_quotes_no_metadata_is_stored_once(sqlite_client):
+    @workflow
+    async def broken():
+        raise ValueError("out of stock")
+
+    run = await sqlite_client.start_workflow(broken, metadata={"token": TOKEN})
+    with pytest.raises(WorkflowFailed):
+        await sqlite_client.get_workflow_result(run)
+    assert str(await sqlite_client.export_workflow(run)).count("builtins:ValueError") == 1

@@ -41,7 +41,7 @@ def mask_end(ended: Ended, metadata: Metadata) -> str:
     """Adds the failure as it may be shown, and returns its summary. A parent gets it whole."""
     assert ended.failure is not None
     failure = ended.failure
-    if metadata and (masked := redact_value(failure.shown, metadata)) != failure.data:
+    if metadata and (masked := redact_value(failure.shown, metadata)) != bytes(failure.data):
         ended.failure = msgspec.structs.replace(failure, masked=Raw(masked))
     ended.summary = metadata.scrub(failure.summary)
     return ended.summary
