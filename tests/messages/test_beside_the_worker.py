@@ -5,9 +5,10 @@ import random
 
 import pytest
 
-from perdure import Client, StoreError, SyncClient, Worker, signal, update, workflow
+from perdure import Client, StoreError, SyncClient, Worker, activity, signal, update, workflow
 from perdure.store.link import Link
 from perdure.store.url import parse_url
+from tests.engine.helpers import recorded
 from tests.support.waiting import reaches
 
 
@@ -46,6 +47,33 @@ async def test_it_overtakes_none_that_came_from_elsewhere(db_url, notebook):
         assert await client.update_workflow(run, "count") == 40
         await client.signal_workflow(run, "close")
         assert await client.get_workflow_result(run) == list(range(40))
+
+
+@pytest.mark.parametrize("at_most_once", [False, True])
+async def test_crossing_with_other_mail_cuts_off_no_running_step(db_url, at_most_once):
+    began, may_end, calls = asyncio.Event(), asyncio.Event(), []
+
+    @activity(at_most_once=at_most_once)
+    async def charge() -> str:
+        calls.append("charge")
+        began.set()
+        await may_end.wait()
+        return "paid"
+
+    @workflow
+    async def order(ctx) -> list[str]:
+        return [await charge(), *[await ctx.wait_for_signal("note") for _ in range(2)]]
+
+    async with Client(db_url, auto_start_worker=True) as client:
+        with SyncClient(db_url) as elsewhere:
+            run = await client.start_workflow(order)
+            await began.wait()
+            elsewhere.signal_workflow(run, "note", "far")  # blocks, so the worker cannot read it
+            await client.signal_workflow(run, "note", "near")
+        await recorded(client, run, "signal_received", 2)
+        may_end.set()
+        assert await client.get_workflow_result(run) == ["paid", "far", "near"]
+    assert calls == ["charge"]
 
 
 async def test_several_at_once_keep_their_order_and_cause_no_replay(sqlite_client, notebook):
@@ -102,3 +130,25 @@ async def test_none_is_lost_while_workers_come_and_go(db_url, notebook):
         async with Worker(db_url):
             await lone.signal_workflow(run, "close")
             assert await lone.get_workflow_result(run) == list(range(100))
+
+
+async def test_its_sender_is_answered_when_the_client_closes_in_an_outage(
+    sqlite_url, notebook, monkeypatch
+):
+    monkeypatch.setattr("perdure.store.link._CLOSE_SECONDS", 0)
+    link, stalled = await Link.open(parse_url(sqlite_url)), asyncio.Event()
+
+    async def never_answers(writes):
+        stalled.set()
+        await asyncio.Event().wait()
+
+    async with Client(sqlite_url) as client, Worker(sqlite_url, drain_timeout=0):
+        run = await client.start_workflow(notebook)
+        await client.signal_workflow(run, "write", 0)
+        await recorded(client, run, "signal_received")
+        monkeypatch.setattr(link.store, "commit", never_answers)
+        sending = asyncio.create_task(client.signal_workflow(run, "write", 1))
+        await stalled.wait()
+    await link.close()
+    with pytest.raises(StoreError, match="closed"):
+        await asyncio.wait_for(sending, 10)

@@ -1,6 +1,7 @@
 """Signals that come as a run is about to end."""
 
 import asyncio
+from contextlib import suppress
 
 from perdure import RunConflict, SyncClient, Worker, activity, signal, workflow
 from tests.engine.helpers import recorded
@@ -80,3 +81,21 @@ async def test_a_late_signal_does_not_undo_the_timeout_that_ends_a_run(engine):
         return
     await engine.worker.start()
     assert await client.get_workflow_result(run) == "unsold"
+
+
+async def test_a_late_signal_does_not_undo_a_timeout_beside_an_approval_that_expired(engine):
+    @workflow
+    async def auction(ctx) -> list[str]:
+        waits = ctx.wait_for_approval("reserve", timeout=1), ctx.wait_for_signal("bid", timeout=1)
+        ends = await asyncio.gather(*waits, return_exceptions=True)
+        return [type(end).__name__ for end in ends]
+
+    client = engine.client
+    run = await client.start_workflow(auction)
+    await recorded(client, run, "timer_started")
+    await engine.worker.stop()
+    await asyncio.sleep(1.05)
+    with suppress(RunConflict):  # a slow machine let the timers fire before the worker stopped
+        await client.signal_workflow(run, "bid", "late")
+    await engine.worker.start()
+    assert (await client.get_workflow_result(run))[1] == "TimeoutError"

@@ -8,7 +8,8 @@ import pytest
 
 from perdure import Client, RetryPolicy, StoreError, activity, workflow
 from perdure.model.status import Status
-from perdure.model.writes import DONE, Cancel, Effects, Resume, Tie
+from perdure.model.writes import DONE, Cancel, Effects, Resume, Send, Tie
+from perdure.store.batcher import Batcher
 from perdure.store.link import Link
 from perdure.store.sql.schema import TABLES, VERSION
 from perdure.store.url import parse_url
@@ -152,6 +153,22 @@ async def test_each_write_has_one_effect_when_its_reply_is_lost(store, lose_repl
     lines = [(await journal(store, i)).count(b"\n") for i in ("fresh", "named", "p", "c")]
     assert lines == [1, 3, 3, 2]
     assert (await store.reload("p", held.token)).mail.parts == [(0, b"result\n")]
+
+
+async def test_signals_come_once_when_a_batch_that_was_stored_is_tried_in_halves(
+    store, monkeypatch
+):
+    await store.commit([start("r")])
+    commit, batcher = store.commit, Batcher(store)
+
+    async def fails_after_storing(writes):
+        monkeypatch.setattr(store, "commit", commit)
+        await commit(writes)
+        raise StoreError("the reply was lost, and the next connection was refused")
+
+    monkeypatch.setattr(store, "commit", fails_after_storing)
+    await asyncio.gather(*(batcher.write(Send("r", name, True, b"line\n")) for name in "ab"))
+    assert (await store.get_run("r")).mail_sent == 2
 
 
 async def test_runs_finish_when_every_commits_reply_is_lost(db_url, lose_replies):

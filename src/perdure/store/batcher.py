@@ -8,8 +8,10 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import TypeAlias
 
+from msgspec.structs import replace
+
 from perdure.model.errors import StoreError, StoreUnavailable
-from perdure.model.writes import Verdict, Write
+from perdure.model.writes import Send, Verdict, Write
 from perdure.store.interface import BaseStore
 
 log = logging.getLogger("perdure")
@@ -65,8 +67,9 @@ class Batcher:
                 batch, most = self._take(most), MAX_WRITES
                 await self._flush(batch)
         except asyncio.CancelledError:
-            left, self._waiting = [*batch, *self._waiting], deque()
-            for _, done in left:
+            self._waiting.extendleft(reversed(batch))
+            while self._waiting:  # an answer may submit another write
+                _, done = self._waiting.popleft()
                 done(StoreError("the connection was closed before the database answered"))
             raise
         finally:
@@ -92,6 +95,7 @@ class Batcher:
         except Exception as error:
             if len(batch) > 1 and not isinstance(error, StoreUnavailable):
                 # One bad write must not fail its neighbours.
+                batch = [(_as_repeat(write), done) for write, done in batch]
                 await self._flush(batch[: len(batch) // 2])
                 await self._flush(batch[len(batch) // 2 :])
                 return
@@ -105,6 +109,11 @@ class Batcher:
                 done(result)  # type: ignore[arg-type]
             except Exception:
                 log.exception("run %s: its commit could not be acted on", write.run_id)
+
+
+def _as_repeat(write: Write) -> Write:
+    """Its first try may have been stored. A decision needs no mark, since its gate is then gone."""
+    return replace(write, fresh=False) if type(write) is Send and write.gate is None else write
 
 
 def settle(future: asyncio.Future[Verdict], result: Verdict | Exception) -> None:

@@ -103,6 +103,8 @@ class HeldRun(Driver, ABC):
     def offer(self, send: Send, done: Done) -> bool:
         if self._turn is not None or self._execution is None or self._has_rivals:
             return False
+        if self.attempts or self._mailbox.outcomes:  # a refused turn would cut its steps off
+            return False
         if self._offered is not None:  # several at once keep their order in the inbox
             self._settle_offered(None)
         if not self._host.link.batcher.is_idle:  # it may hold earlier mail
@@ -327,7 +329,7 @@ class HeldRun(Driver, ABC):
         own = {e.step for e in journal if type(e) is Called and e.kind is Kind.ACTIVITY}
         own -= {e.step for e in journal if type(e) is Delegated}  # theirs are still in the inbox
         self._mailbox.outcomes.extend(outcome for outcome in outcomes if outcome.step in own)
-        self._mailbox.put_first(also_before_timers=bool(unstored.expired))
+        self._mailbox.put_first(unstored.expired)
         self._was_refused = self._has_rivals = True
         self._cancel_came_first = self._mailbox.cancel_at is not None
         if not unstored.streams_to_parent:

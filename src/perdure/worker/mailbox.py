@@ -1,8 +1,9 @@
 """What has happened to a run and is not yet in its journal, in the order in which it happened."""
 
 from collections import deque
+from collections.abc import Container
 
-from perdure.model.journal import CancelRequested, Entry, decode_entries
+from perdure.model.journal import CancelRequested, Completed, Entry, decode_entries
 from perdure.model.records import Mail
 
 # Shared by the many runs that never get mail, and so never changed.
@@ -57,13 +58,16 @@ class Mailbox:
         self._catch_up()
         return True
 
-    def put_first(self, also_before_timers: bool) -> None:
+    def put_first(self, expired_gates: Container[int]) -> None:
         """The mail that a turn was refused for goes ahead of what would lead there again."""
         if self._cancel is not None:
             self._cancel.at = 0
-        if also_before_timers or self.outcomes:
-            first = 1 if also_before_timers else self.outcomes[0].at
-            for message, _ in self._messages:
+        first = self.outcomes[0].at if self.outcomes else None
+        for message, _ in reversed(self._messages):
+            # Only a decision, and the mail ahead of it, goes before timers too.
+            if type(message) is Completed and message.step in expired_gates:
+                first = 1
+            if first is not None:
                 message.at = min(message.at, first)
 
     def peek(self) -> Entry | None:
