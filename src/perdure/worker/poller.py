@@ -17,7 +17,8 @@ from perdure.worker.settings import POLL_SECONDS
 log = logging.getLogger("perdure")
 
 _MOST_PER_CLAIM = 256
-_PEER_CHECK_SECONDS = 0.4
+_PEER_CHECK_SECONDS = 0.3
+_LONGEST_PAUSE = 0.5  # so that a dead peer is noticed, whatever the poll interval
 _SHARE_SECONDS = 0.005
 # A tick that no worker has fired for this long was missed, although one was running.
 _MISSED_AFTER = 10 * SECOND
@@ -96,7 +97,7 @@ class Poller:
                 trace = not isinstance(error, StoreError)
                 log.error("worker %s cannot poll: %s", self._host.worker_id, error, exc_info=trace)
                 pause = self._host.settings.poll_interval
-            await self._host.pace.sleep(min(pause, _PEER_CHECK_SECONDS + 0.1))
+            await self._host.pace.sleep(min(pause, _LONGEST_PAUSE))
 
     async def _round(self) -> float:
         """Returns the seconds until there is more to do, as far as is known."""

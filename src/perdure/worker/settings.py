@@ -9,7 +9,7 @@ from perdure.model.limits import check_name
 MOST_WORKFLOWS = 1000
 MOST_ACTIVITIES = 1000
 MOST_THREADS = 64
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.35
 DRAIN_SECONDS = 10.0
 
 
