@@ -14,13 +14,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from importlib import import_module
 
-from benchmarks.bench import DATABASES, Bench, Failed, NotInstalled, database_maker
+from benchmarks.bench import DATABASES, Bench, Failed, NotInstalled
 from benchmarks.peers import PEERS
-from benchmarks.table import FAILED, HEADINGS, MISSED, NOT_INSTALLED, Row, figure, print_table
+from benchmarks.table import FAILED, HEADINGS, MISSED, NOT_INSTALLED, Row, print_table
 from benchmarks.workloads import WORKLOADS, workload_rows
-
-# For scripts with a table of their own.
-__all__ = ["database_maker", "figure", "print_table"]
 
 # Each names a function `(bench, kind of database)` that yields rows, and says what it measures.
 OTHER_WORK = {

@@ -6,10 +6,11 @@ import logging
 import os
 from contextlib import ExitStack
 
-from benchmarks.__main__ import database_maker, figure
+from benchmarks.bench import database_maker
 from benchmarks.doors.processes import megabytes, started
 from benchmarks.doors.work import add, parent, plain, signalled, threaded
 from benchmarks.measuring import Stopwatch, expect
+from benchmarks.table import figure
 from perdure import (
     Client,
     RetryPolicy,

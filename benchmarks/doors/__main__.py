@@ -9,10 +9,11 @@ import sys
 from contextlib import ExitStack
 from functools import cache
 
-from benchmarks.__main__ import database_maker, figure, print_table
+from benchmarks.bench import database_maker
 from benchmarks.doors.cases import CASES
 from benchmarks.doors.doors import DOORS
 from benchmarks.doors.stage import measure
+from benchmarks.table import figure, print_table
 
 FAR = "-2ms"
 NEAR_DATABASES = ["sqlite", "postgresql", "mysql"]
@@ -20,7 +21,7 @@ FAR_DATABASES = [f"postgresql{FAR}", f"mysql{FAR}"]
 GROWTH = 10
 QUICK_CASES = [name for name in CASES if name != "backlog"]
 # In the others, a door does the same as in the plain case.
-_BY_DOOR = "plain lone text-500kB records-500kB many-children signals approvals updates queries"
+_BY_DOOR = "plain lone text-large records-large many-children signals approvals updates queries"
 # Cases, doors and databases.
 SLICES = [
     ([*_BY_DOOR.split(), "stream", "other-worker", "any-language"], list(DOORS), ["sqlite"]),

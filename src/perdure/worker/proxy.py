@@ -1,6 +1,7 @@
 """Takes a run of one step forward on behalf of a worker that is not Python."""
 
 import asyncio
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from msgspec import Raw, Struct
@@ -52,6 +53,11 @@ async def _elsewhere(*args: Any, **kwargs: Any) -> None:
     await asyncio.sleep(0)
 
 
+@lru_cache(maxsize=256)
+def _stand_in(name: str) -> Activity[..., Any]:
+    return Activity(_elsewhere, name, None, None, None, None, False)
+
+
 async def advance(claim: Claim, result: Result | None, now: int) -> tuple[Turn, Task | None]:
     """What to store and, if an attempt is to start, the task."""
     return await outside_tasks(lambda: _advance(claim, result, now))
@@ -65,9 +71,7 @@ def _advance(claim: Claim, result: Result | None, now: int) -> tuple[Turn, Task 
         turn.body = encode_entries([Suspended(now, turn.detail)])
         turn.status, turn.release = Status.SUSPENDED, True
         return turn, None
-    stand_in: Activity[..., Any] = Activity(
-        _elsewhere, claim.lane.name, None, None, None, None, False
-    )
+    stand_in = _stand_in(claim.lane.name)
     made: list[Execution] = []
 
     def fresh() -> Execution:
