@@ -10,6 +10,7 @@ from perdure import (
     SyncClient,
     UnstorableValue,
     Worker,
+    WorkflowFailed,
     activity,
     current_activity,
     remote_activity,
@@ -166,3 +167,28 @@ async def test_resuming_from_a_step_on_another_worker_voids_its_items(sqlite_url
         await client.resume_workflow("r", "model")
         await client.get_workflow_result("r")
         assert await rest_of(client.stream_workflow("r")) == [2]
+
+
+@pytest.mark.parametrize("first_queue", [None, "cpu"])
+async def test_a_step_that_moves_to_another_queue_voids_its_items(sqlite_url, first_queue):
+    queue = first_queue
+
+    @activity
+    async def model():
+        current_activity().emit(queue)
+        if queue != "gpu":
+            raise OSError("out of memory")
+
+    @workflow
+    async def flow():
+        await model.options(queue=queue)()
+
+    first = Worker(sqlite_url, queues=["default"])
+    second = Worker(sqlite_url, queues=["cpu", "gpu"]).register(activities=[model])
+    async with Client(sqlite_url) as client, first, second:
+        with pytest.raises(WorkflowFailed):
+            await client.run_workflow(flow, run_id="r")
+        queue = "gpu"
+        await client.resume_workflow("r")
+        await client.get_workflow_result("r")
+        assert await rest_of(client.stream_workflow("r")) == ["gpu"]

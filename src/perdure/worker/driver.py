@@ -143,5 +143,7 @@ class Driver:
                     family = self._family = Family(
                         self._host, self.run_id, self.lane, execution.created
                     )
-                family.delegate(execution, command, now, is_new=step > self._last_old_step)
+                moved = family.delegate(execution, command, now, step > self._last_old_step)
+                if moved and self._outbox is not None:
+                    self._outbox.starts_again(step, now)
         return answered

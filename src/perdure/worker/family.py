@@ -104,10 +104,11 @@ class Family:
     def has_delegated(self, step: int) -> bool:
         return step in self._delegated
 
-    def delegate(self, execution: Execution, command: Command, now: int, is_new: bool) -> None:
+    def delegate(self, execution: Execution, command: Command, now: int, is_new: bool) -> bool:
+        """Whether that gives the step to a child that it did not have before."""
         step = command.step
         if step in self._joined:
-            return
+            return False
         self._joined.add(step)
         created, key = self._created, execution.key_of(step)
         parent = Parent(self._run_id, step, created.parent.root if created.parent else self._run_id)
@@ -162,6 +163,7 @@ class Family:
             self.unknown.append(_Unknown(start, entries, None))
         self._delegated[step] = Delegated(now, step, child_id, tie is Tie.DETACHED)
         execution.deliver(self._delegated[step])
+        return earlier is None or earlier.child != child_id
 
     def _describe_child(self, call: ChildCall, child: Created, detached: bool) -> Lane:
         child.input, child.searchable = Raw(call.input), call.searchable
