@@ -13,6 +13,12 @@ from tests.support.waiting import reaches
 
 
 @pytest.fixture
+def direct_url(new_database):
+    """Never behind a server, where no message takes the short cut."""
+    return new_database("sqlite")
+
+
+@pytest.fixture
 def notebook():
     @workflow
     class Notebook:
@@ -89,8 +95,8 @@ async def test_several_at_once_keep_their_order_and_cause_no_replay(sqlite_clien
 
 
 @pytest.mark.parametrize("is_stored", [False, True])
-async def test_it_comes_once_when_its_turn_fails(sqlite_url, notebook, monkeypatch, is_stored):
-    link, failed = await Link.open(parse_url(sqlite_url)), []
+async def test_it_comes_once_when_its_turn_fails(direct_url, notebook, monkeypatch, is_stored):
+    link, failed = await Link.open(parse_url(direct_url)), []
     commit = link.store.commit
 
     async def fails_once(writes):
@@ -101,14 +107,14 @@ async def test_it_comes_once_when_its_turn_fails(sqlite_url, notebook, monkeypat
         raise StoreError("no answer")
 
     monkeypatch.setattr(link.store, "commit", fails_once)
-    async with Client(sqlite_url, auto_start_worker=True) as client:
+    async with Client(direct_url, auto_start_worker=True) as client:
         run, sent = await client.start_workflow(notebook), 0
         while not failed:
             await reaches(client, run, "WAITING")
             await client.signal_workflow(run, "write", sent)
             sent += 1
     await link.close()
-    async with Client(sqlite_url, auto_start_worker=True) as client:
+    async with Client(direct_url, auto_start_worker=True) as client:
         if (await client.get_workflow_status(run)).status == "SUSPENDED":
             await client.resume_workflow(run)
         await client.signal_workflow(run, "close")
@@ -133,16 +139,16 @@ async def test_none_is_lost_while_workers_come_and_go(db_url, notebook):
 
 
 async def test_its_sender_is_answered_when_the_client_closes_in_an_outage(
-    sqlite_url, notebook, monkeypatch
+    direct_url, notebook, monkeypatch
 ):
     monkeypatch.setattr("perdure.store.link._CLOSE_SECONDS", 0)
-    link, stalled = await Link.open(parse_url(sqlite_url)), asyncio.Event()
+    link, stalled = await Link.open(parse_url(direct_url)), asyncio.Event()
 
     async def never_answers(writes):
         stalled.set()
         await asyncio.Event().wait()
 
-    async with Client(sqlite_url) as client, Worker(sqlite_url, drain_timeout=0):
+    async with Client(direct_url) as client, Worker(direct_url, drain_timeout=0):
         run = await client.start_workflow(notebook)
         await client.signal_workflow(run, "write", 0)
         await recorded(client, run, "signal_received")
