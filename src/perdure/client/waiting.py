@@ -142,8 +142,10 @@ class Waiters:
                 for start in range(0, len(wanted), _MOST_PER_POLL):
                     await self._poll(wanted[start : start + _MOST_PER_POLL])
                 if everything:
-                    # However many wait, polling takes a bounded share of the time.
-                    everything_at = began + 4 * (self._loop.time() - began)
+                    # However many are left waiting, polling takes a bounded share of the time.
+                    left = sum(not w.done() for ws in self._waiters.values() for w in ws)
+                    share = min(left / (len(wanted) or 1), 1)
+                    everything_at = began + 4 * share * (self._loop.time() - began)
                 if began >= notice_at:
                     await self._notice()
                     notice_at = began + _NOTICE_SECONDS / 2 + 20 * (self._loop.time() - began)

@@ -10,27 +10,28 @@ from perdure.store.sql.dialect import Session
 from perdure.store.sql.schema import LANES, RUNS, RunRow
 
 
-async def read_journals(
-    session: Session, runs: Sequence[RunRow], *, tails: bool = False
-) -> dict[str, bytes]:
+async def read_journals(session: Session, runs: Sequence[RunRow]) -> dict[str, bytes]:
     """Each journal as far as its row says, even if more has been written since."""
     if not runs:
         return {}
     sql = "SELECT j.run_id, j.seq, j.body FROM perdure_journal j"
-    if tails or any(run.base for run in runs):
-        first = "tail" if tails else "base"
-        sql += f" JOIN perdure_runs r ON r.id = j.run_id AND j.seq >= r.{first} WHERE r.id {{in}}"
+    if any(run.base for run in runs):
+        sql += " JOIN perdure_runs r ON r.id = j.run_id AND j.seq >= r.base WHERE r.id {in}"
     else:
         sql += " WHERE j.run_id {in}"
     found: dict[str, dict[int, bytes]] = {run.id: {} for run in runs}
     for run_id, seq, body in await session.fetch(sql, list(found)):
         found[run_id][seq] = body
-    journals = {}
-    for run in runs:
-        wanted = range(run.tail if tails else run.base, run.seq)
-        if not tails or wanted[0] in found[run.id]:  # else it has been resumed meanwhile
-            journals[run.id] = b"".join([found[run.id].get(seq, b"") for seq in wanted])
-    return journals
+    return {
+        run.id: b"".join([found[run.id].get(seq, b"") for seq in range(run.base, run.seq)])
+        for run in runs
+    }
+
+
+async def read_tail(session: Session, run: RunRow) -> bytes:
+    """Its last write, which is empty if that is not saved yet."""
+    sql = "SELECT body FROM perdure_journal WHERE run_id = ? AND seq >= ? ORDER BY seq"
+    return b"".join([row[0] for row in await session.fetch(sql, run.id, run.tail)])
 
 
 async def read_mail(session: Session, runs: Iterable[RunRow]) -> dict[str, Mail]:
@@ -54,7 +55,10 @@ class Lanes:
         self.known: dict[int, Lane] = {}
 
     async def of(self, session: Session, runs: Iterable[RunRow]) -> dict[int, Lane]:
-        if missing := {run.lane for run in runs} - self.known.keys():
+        return await self.with_ids(session, {run.lane for run in runs})
+
+    async def with_ids(self, session: Session, ids: set[int]) -> dict[int, Lane]:
+        if missing := ids - self.known.keys():
             for row in await session.select(LANES, "WHERE id {in}", list(missing)):
                 kind: Any = row.kind
                 self.known[row.id] = Lane(

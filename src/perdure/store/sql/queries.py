@@ -11,12 +11,11 @@ from msgspec.structs import astuple
 from perdure.model.errors import RunNotFound
 from perdure.model.lanes import Lane, lane_id
 from perdure.model.records import DefinitionInfo, Progress, RunFilter, RunRecord, Stop, StreamPage
-from perdure.model.status import STOPPED, Status
+from perdure.model.status import RUN_STATUSES, STOPPED, Status
 from perdure.model.writes import Chunk, Gate, Turn
 from perdure.store.sql.dialect import Database, Session, Stale
 from perdure.store.sql.foreign import ForeignSession
 from perdure.store.sql.ledger import Ledger
-from perdure.store.sql.parts import read_journals
 from perdure.store.sql.schema import (
     DEFINITIONS,
     GATES,
@@ -32,6 +31,12 @@ from perdure.store.sql.transactions import Transactions
 from perdure.store.sql.transitions import Transitions
 
 _STREAM_PAGE = 256
+# The last write of each run that has stopped. Nothing here can lead a planner to the status index.
+_TAILS = (
+    "SELECT r.id, r.lane, j.seq, j.body FROM perdure_runs r {by[id]} JOIN perdure_journal j "
+    "ON j.run_id = r.id AND j.seq >= r.tail WHERE r.id {in} AND r.status NOT IN "
+    f"({', '.join(repr(str(s)) for s in RUN_STATUSES if s not in STOPPED)})"
+)
 
 
 async def _first_entry(session: Session, run_id: str) -> tuple[Lane, bytes] | None:
@@ -49,6 +54,14 @@ async def _first_entry(session: Session, run_id: str) -> tuple[Lane, bytes] | No
         piece, end, _ = parts[0][0].partition(b"\n")
         line.append(piece)
     return (Lane(*lanes[0]), b"".join(line)) if end else None
+
+
+async def _missing(session: Session, run_ids: set[str]) -> list[str]:
+    """Counted first, since there are seldom any."""
+    source, ids = "FROM perdure_runs {by[id]} WHERE id {in}", list(run_ids)
+    if not ids or (await session.fetch(f"SELECT COUNT(*) {source}", ids))[0][0] == len(ids):
+        return []
+    return list(run_ids - {row[0] for row in await session.fetch(f"SELECT id {source}", ids)})
 
 
 class Queries(Transactions):
@@ -165,14 +178,12 @@ class Queries(Transactions):
 
     async def progress(self, run_ids: Sequence[str]) -> Progress:
         async def read(session: Session) -> Progress:
-            runs = await session.select(RUNS, "WHERE id {in}", list(run_ids))
-            stopped = [run for run in runs if run.status in STOPPED]
-            lanes = await self._lanes.of(session, stopped)
-            tails = await read_journals(session, stopped, tails=True)
-            return Progress(
-                [Stop(r.id, lanes[r.lane], tails[r.id]) for r in stopped if r.id in tails],
-                list(set(run_ids) - {run.id for run in runs}),
-            )
+            ids, tails = list(run_ids), dict[tuple[str, int], list[bytes]]()
+            for run_id, lane, _, body in sorted(map(tuple, await session.fetch(_TAILS, ids))):
+                tails.setdefault((run_id, lane), []).append(body)
+            lanes = await self._lanes.with_ids(session, {lane for _, lane in tails})
+            stops = [Stop(run[0], lanes[run[1]], b"".join(parts)) for run, parts in tails.items()]
+            return Progress(stops, await _missing(session, set(ids) - {s.run_id for s in stops}))
 
         return await self._read(read)
 

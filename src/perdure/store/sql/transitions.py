@@ -22,7 +22,7 @@ from perdure.model.writes import (
 )
 from perdure.store.sql.dialect import Session
 from perdure.store.sql.ledger import Ledger
-from perdure.store.sql.parts import read_journals
+from perdure.store.sql.parts import read_tail
 from perdure.store.sql.schema import GATES, SEEN, STREAM, RunRow
 
 _OWN_ENDINGS = FINISHED - {CANCELLED}
@@ -201,11 +201,7 @@ class Transitions:
             if was_abandoned and child.cancel_at is not None:
                 child.tie = Tie.RERUN
         elif child.status == SUCCESS or tie is Tie.DETACHED:
-            tails = await read_journals(ledger.session, [child], tails=True)
-            if child.id in tails:  # else it has ended in this very transaction
-                ended = last_entry(tails[child.id])
-            else:
-                ended = last_entry(ledger.appended(child))
+            ended = last_entry(await read_tail(ledger.session, child) or ledger.appended(child))
             assert type(ended) is Ended
             ledger.post(parent, encode_entries([report(child.id, child.parent_step, ended)]))
         else:
