@@ -22,6 +22,8 @@ SUSPECT_STRIKES = 2
 # and after this many it is suspended.
 MAX_STRIKES = 5
 LAST_CHANCE = MAX_STRIKES - 1
+# How the id begins of a worker that stands for one task's lease.
+TASK_HOLDER = "task-"
 
 
 def new_token() -> int:
@@ -201,7 +203,7 @@ class Peer(Struct):
     @property
     def holds_one_task(self) -> bool:
         """It is no worker, but the lease of a task that a worker in another language has."""
-        return self.remote and self.worker_id.startswith("task-") and not self.pid
+        return self.remote and self.worker_id.startswith(TASK_HOLDER) and not self.pid
 
     def serves(self, root: str, lane: Lane) -> bool:
         return self.alive and self.offer.only in (None, root) and self.offer.covers(lane)

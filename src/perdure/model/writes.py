@@ -84,6 +84,8 @@ class Effects(Struct):
     received: str | None = None
     # The journal of the next generation.
     restart: bytes = b""
+    # The worker's row goes too, since it was made to hold this run alone.
+    retires: bool = False
 
 
 class Turn(Struct, tag="turn", gc=False):

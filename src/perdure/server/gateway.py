@@ -267,6 +267,12 @@ class Gateway:
         self._vet.taken(admission.claims)
         return admission
 
+    async def admit_apart(self, holders: Sequence[Peer], wanted: Wanted) -> Admission:
+        await self._vet.wanted(wanted)
+        admission = await self._store.admit_apart(holders, wanted)
+        self._vet.taken(admission.claims)
+        return admission
+
     async def fire(self, worker_id: str, firing: Firing) -> list[Claim]:
         firing.offer = self._vet.offer(firing.offer)
         firing.room = {kind: firing.room.get(kind, 0) for kind in ("workflow", "activity")}

@@ -4,40 +4,32 @@ These calls depend on nothing in a server's memory, so any server can take each 
 is held like any run, by a worker row of its own whose lease the heartbeats renew.
 """
 
-import asyncio
-import os
 import time
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
 from typing import Annotated, Any
-from weakref import WeakKeyDictionary
-from zlib import crc32
 
 import msgspec
 from fastapi import Response
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from perdure.model import codec
 from perdure.model.environment import lease_seconds
 from perdure.model.errors import AccessDenied, BusinessError, InvalidInput, RemoteError, RunConflict
-from perdure.model.lanes import DEFAULT_QUEUE
 from perdure.model.limits import check_name
-from perdure.model.records import Claim, DefinitionInfo, Offer, Peer, Wanted
+from perdure.model.records import Claim, Offer
 from perdure.model.times import SECOND
-from perdure.model.writes import DONE
+from perdure.model.writes import DONE, Effects
 from perdure.server.access import Need
+from perdure.server.dealing import wait_for_task
 from perdure.server.gateway import Gateway
-from perdure.server.remote import Newsroom, newsroom
 from perdure.server.routing import Call, Routes
 from perdure.server.vetting import Vetting
 from perdure.store.remote.protocol import encode
 from perdure.worker.proxy import Result, Task, advance
 
 routes = Routes("activity workers")
-_POLL_SECONDS = 0.25
-_MOST_DESKS = 1000
 
 
 class PollRequest(Struct, forbid_unknown_fields=True):
@@ -80,31 +72,6 @@ class _Hold(Struct, array_like=True):
         raise InvalidInput("task_id is not one that a poll gave")
 
 
-class _Desk:
-    """What the polls of one worker share on this server."""
-
-    def __init__(self) -> None:
-        self.renew_at = 0.0
-        self.line = asyncio.Lock()
-
-
-_desks: WeakKeyDictionary[Newsroom, Callable[[str], _Desk]] = WeakKeyDictionary()
-
-
-def _desk(room: Newsroom, worker_id: str) -> _Desk:
-    if room not in _desks:
-        _desks[room] = lru_cache(_MOST_DESKS)(lambda _: _Desk())
-    return _desks[room](worker_id)
-
-
-def _peer(call: Call, name: str, offer: Offer) -> Peer:
-    host, lease = (
-        call.request.client.host if call.request.client else "",
-        round(lease_seconds() * SECOND),
-    )
-    return Peer(f"{name:.100}-{call.key.tag}", host, 0, call.link.store.now(), lease, offer)
-
-
 @routes.add("POST /tasks/poll", Need.WORK, or_empty=True)
 async def poll_task(call: Call, body: PollRequest) -> Task:
     """Waits up to `wait` seconds for a call of one of the activities."""
@@ -113,82 +80,29 @@ async def poll_task(call: Call, body: PollRequest) -> Task:
     if (allowed := call.key.queues) is not None and not set(queues or ()) <= set(allowed):
         raise AccessDenied(f"the API key is limited to the queues {', '.join(allowed)}")
     offer = Offer([], dict.fromkeys(names, ""), queues)
-    # Those who poll under one name for different activities are different workers.
-    name = f"{check_name('worker', body.worker):.80}-{crc32(encode(offer)):08x}"
-    presence = _peer(call, name, offer)
-    room, until = newsroom(call), time.monotonic() + body.wait
-    desk = _desk(room, presence.worker_id)
-    task = None if await call.request.is_disconnected() else await _look(call, desk, presence)
-    if task is None:
-        # One at a time, or every poll that waits would try to claim each task that comes.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(until - time.monotonic()) as patience, desk.line:
-                patience.reschedule(None)  # which must not cut a claim in two
-                task = await _watch(call, room, desk, presence, until)
-    return task or Response(status_code=204)  # type: ignore[return-value]
-
-
-async def _watch(
-    call: Call, room: Newsroom, desk: _Desk, presence: Peer, until: float
-) -> Task | None:
-    while time.monotonic() < until and not (room.closing or await call.request.is_disconnected()):
-        heard = room.counts["work"]
-        if task := await _look(call, desk, presence):
+    worker, until = check_name("worker", body.worker), time.monotonic() + body.wait
+    while dealt := await wait_for_task(call, worker, offer, until):
+        claim, holder_id = dealt
+        if task := await _step(call, claim, holder_id, None):
+            now = call.link.store.now()
+            deadline = None if task.timeout is None else now + round(task.timeout * SECOND)
+            task.task_id = _Hold(claim.run_id, claim.token, holder_id, deadline).pack()
+            task.lease_seconds = lease_seconds()
             return task
-        if heard == room.counts["work"]:
-            await room.wait(min(until - time.monotonic(), _POLL_SECONDS))
-    return None
+    return Response(status_code=204)  # type: ignore[return-value]
 
 
-async def _look(call: Call, desk: _Desk, presence: Peer) -> Task | None:
-    gateway, now = Gateway(call.link, call.key), time.monotonic()
-    if now >= desk.renew_at:
-        await _renew(call, gateway, presence)
-        desk.renew_at = now + min(lease_seconds() / 3, 2)
-    return await _take(call, gateway, presence)
-
-
-async def _renew(call: Call, gateway: Gateway, presence: Peer) -> None:
-    store = call.link.store
-    schema = {"type": "object", "properties": {}, "required": [], "additionalProperties": True}
-    known = {info.name for info in await store.definitions() if info.kind == "activity"}
-    queue = (presence.offer.queues or call.key.queues or [DEFAULT_QUEUE])[0]
-    new = [
-        DefinitionInfo("activity", name, "", queue, "", schema, takes_more_args=True)
-        for name in presence.offer.activities
-        if name not in known
-    ]
-    if new or not await gateway.heartbeat(presence.worker_id):
-        await gateway.register(presence, new)
-    if dead := [peer.worker_id for peer in await store.peers() if peer.remote and not peer.alive]:
-        await store.reap(dead)
-
-
-async def _take(call: Call, gateway: Gateway, presence: Peer) -> Task | None:
-    outlook = await gateway.poll(presence.worker_id, presence.offer)
-    due = [backlog for backlog in outlook.backlogs if backlog.due_at <= outlook.at]
-    for backlog in sorted(due, key=lambda backlog: (-backlog.lane.priority, backlog.due_at)):
-        holder = _peer(call, f"task-{os.urandom(8).hex()}", Offer([], {}))
-        await gateway.register(holder, [])
-        admission = await gateway.admit(holder.worker_id, Wanted(backlog.lane, 1, backlog.suspects))
-        for claim in admission.claims:
-            if task := await _step(call, claim, None):
-                deadline = (
-                    None if task.timeout is None else outlook.at + round(task.timeout * SECOND)
-                )
-                task.task_id = _Hold(claim.run_id, claim.token, holder.worker_id, deadline).pack()
-                task.lease_seconds = lease_seconds()
-                return task
-        await gateway.retire(holder.worker_id)
-    return None
-
-
-async def _step(call: Call, claim: Claim, result: Result | None) -> Task | None:
+async def _step(call: Call, claim: Claim, holder_id: str, result: Result | None) -> Task | None:
+    """The holder lasts only if an attempt is to start."""
     turn, task = await advance(claim, result, call.link.store.now())
-    verdict = await call.link.batcher.write(turn)
-    if verdict.outcome is not DONE and result is not None:
+    if turn.release:
+        turn.effects = replace(turn.effects or Effects(), retires=True)
+    is_stored = (await call.link.batcher.write(turn)).outcome is DONE
+    if not (is_stored and (task or turn.release)):
+        await Gateway(call.link, call.key).retire(holder_id)
+    if not is_stored and result is not None:
         raise RunConflict("the task was cancelled, or has passed to another worker")
-    return task if verdict.outcome is DONE else None
+    return task if is_stored else None
 
 
 async def _report(call: Call, task_id: str, result: Result | None) -> None:
@@ -201,16 +115,10 @@ async def _report(call: Call, task_id: str, result: Result | None) -> None:
         raise RunConflict("the task has ended, or has passed to another worker")
     is_cancelled = claim.mail is not None and claim.mail.cancel_at is not None
     is_late = hold.deadline is not None and hold.deadline < call.link.store.now()
-    if result is None and not (is_cancelled or is_late):
-        return
-    try:
-        await _step(
-            call,
-            claim,
-            TimeoutError(f"activity {claim.lane.name!r} timed out") if is_late else result,
-        )
-    finally:
-        await gateway.retire(hold.worker_id)
+    if is_late:
+        result = TimeoutError(f"activity {claim.lane.name!r} timed out")
+    if result is not None or is_cancelled:
+        await _step(call, claim, hold.worker_id, result)
     if is_cancelled or is_late:
         raise RunConflict(f"the task {'was cancelled' if is_cancelled else 'has timed out'}")
 

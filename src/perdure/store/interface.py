@@ -87,6 +87,9 @@ class WorkerStore(BaseStore, Protocol):
     async def admit(self, worker_id: str, wanted: Wanted) -> Admission:
         """Claim within the lane's limits, and fairly among its keys."""
 
+    async def admit_apart(self, holders: Sequence[Peer], wanted: Wanted) -> Admission:
+        """As `admit`, but each run goes to the next of these workers, and registers that."""
+
     async def fire(self, worker_id: str, firing: Firing) -> list[Claim]: ...
 
     async def specs_in_use(self) -> list[SpecRecord]:

@@ -15,7 +15,7 @@ from perdure.store.interface import Store
 VERSION = 1
 MEDIA_TYPE = "application/vnd.msgpack"
 # These only mean something in the process that makes them.
-_LOCAL = {"now", "listen", "close", "for_heartbeat", "start_within"}
+_LOCAL = {"now", "listen", "close", "for_heartbeat", "start_within", "admit_apart"}
 METHODS = frozenset(name for name in dir(Store) if not name.startswith("_")) - _LOCAL
 
 encode = msgspec.msgpack.Encoder().encode

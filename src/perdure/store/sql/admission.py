@@ -7,21 +7,23 @@ none can leak. Keyed runs wait in a side lane per key, and keys take turns.
 from bisect import insort
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain, starmap
-from operator import sub
+from operator import attrgetter, sub
 
 import msgspec
+from msgspec.structs import astuple
 
 from perdure.model.flow import Limits
 from perdure.model.lanes import KEYED, Lane, lane_id
-from perdure.model.records import Admission, Wanted
+from perdure.model.records import Admission, Peer, Wanted
 from perdure.model.status import PENDING
 from perdure.model.times import SECOND, to_seconds
 from perdure.model.writes import Turn
-from perdure.store.sql.claims import Claims, only_run
+from perdure.store.sql.claims import Claims, only_run, worker_row
 from perdure.store.sql.dialect import Session
 from perdure.store.sql.ledger import Ledger, side_lane
-from perdure.store.sql.schema import BOUNCES, LIMITS, SEEN, TURNS, KeyRow, LimitRow, RunRow
+from perdure.store.sql.schema import BOUNCES, LIMITS, SEEN, TURNS, WORKERS, KeyRow, LimitRow, RunRow
 from perdure.store.sql.transitions import Transitions
 
 _MOST_SORTED_AT_ONCE = 2000
@@ -87,41 +89,46 @@ class _Scope:
 
 class Admissions(Claims):
     async def admit(self, worker_id: str, wanted: Wanted) -> Admission:
-        lane = wanted.lane
+        work = partial(self._admit, worker_id, wanted)
+        return await self._claiming(work, attrgetter("claims"))
 
+    async def admit_apart(self, holders: Sequence[Peer], wanted: Wanted) -> Admission:
         async def work(ledger: Ledger) -> Admission:
-            session = ledger.session
-            if lane.flow & KEYED:
-                # Whoever sorts or takes a lane's keyed runs holds the lane.
-                await session.fetch(
-                    "SELECT id FROM perdure_lanes WHERE id = ? {lock}", lane_id(lane)
-                )
-            lock = "WHERE scope {in} ORDER BY scope {lock}"
-            rows = await session.select(LIMITS, lock, list(lane.scopes) or [""])
-            ledger.now = self.now()
-            scopes = [_Scope(row, ledger.now) for row in rows]
-            rooms = [await scope.room(ledger) for scope in scopes]
-            most = int(min([-(-wanted.limit // wanted.sharers), *rooms]))
-            runs, again = list[RunRow](), False
-            if lane.flow & KEYED and not wanted.suspects:
-                if await _sort_by_key(ledger, lane):
-                    return Admission([], [], again=True)
-                runs, again = await _take_turns(ledger, lane, scopes, most, wanted.only)
-            elif most > 0:
-                runs = await self._lock_ready(ledger, wanted, most)
-                if lane.flow & KEYED:
-                    runs = await _within_keys(ledger, scopes, runs)
-            claims = await self._hold(ledger, worker_id, runs)
-            for claim in claims:
-                ledger.runs[claim.run_id].slot = _slot(lane)
-            for scope in scopes:
-                scope.count_starts(ledger, len(claims))
-            full = [
-                s.row.scope for s, room in zip(scopes, rooms, strict=True) if room <= len(claims)
-            ]
-            return Admission(claims, full, again)
+            admission = await self._admit(holders[0].worker_id, wanted, ledger)
+            for claim, holder in zip(admission.claims, holders, strict=False):
+                ledger.runs[claim.run_id].owner = holder.worker_id
+                ledger.put(WORKERS, *astuple(worker_row(holder, ledger.now)))
+            return admission
 
-        return await self._claiming(work, lambda admission: admission.claims)
+        return await self._claiming(work, attrgetter("claims"))
+
+    async def _admit(self, worker_id: str, wanted: Wanted, ledger: Ledger) -> Admission:
+        session, lane = ledger.session, wanted.lane
+        if lane.flow & KEYED:
+            # Whoever sorts or takes a lane's keyed runs holds the lane.
+            await session.fetch("SELECT id FROM perdure_lanes WHERE id = ? {lock}", lane_id(lane))
+        lock = "WHERE scope {in} ORDER BY scope {lock}"
+        rows = await session.select(LIMITS, lock, list(lane.scopes) or [""])
+        ledger.now = self.now()
+        scopes = [_Scope(row, ledger.now) for row in rows]
+        rooms = [await scope.room(ledger) for scope in scopes]
+        most = int(min([-(-wanted.limit // wanted.sharers), *rooms]))
+        runs, again = list[RunRow](), False
+        if lane.flow & KEYED and not wanted.suspects:
+            if await _sort_by_key(ledger, lane):
+                return Admission([], [], again=True)
+            runs, again = await _take_turns(ledger, lane, scopes, most, wanted.only)
+        elif most > 0:
+            runs = await self._lock_ready(ledger, wanted, most)
+            if lane.flow & KEYED:
+                runs = await _within_keys(ledger, scopes, runs)
+        claims = await self._hold(ledger, worker_id, runs)
+        for claim in claims:
+            ledger.runs[claim.run_id].slot = _slot(lane)
+        for scope in scopes:
+            scope.count_starts(ledger, len(claims))
+        full = [s.row.scope for s, room in zip(scopes, rooms, strict=True) if room <= len(claims)]
+        return Admission(claims, full, again)
 
     async def set_limits(self, limits: dict[str, Limits | None]) -> None:
         async def work(ledger: Ledger) -> None:

@@ -9,6 +9,7 @@ from msgspec.structs import astuple
 from perdure.model.lanes import Lane, lane_id
 from perdure.model.records import (
     LAST_CHANCE,
+    TASK_HOLDER,
     Backlog,
     Claim,
     DefinitionInfo,
@@ -74,19 +75,15 @@ def _backlogs(row: Sequence[Any], offer: Offer) -> Iterator[Backlog]:
             yield Backlog(lane, due_at, part == 1, part == 2)
 
 
+def worker_row(peer: Peer, now: int) -> WorkerRow:
+    known = peer.worker_id, peer.host, peer.pid, peer.started_at, peer.lease
+    return WorkerRow(*known, now, int(peer.remote), msgspec.json.encode(peer.offer).decode())
+
+
 class Claims(Transactions):
     async def register(self, peer: Peer, definitions: Sequence[DefinitionInfo]) -> None:
-        now, offer = self.now(), msgspec.json.encode(peer.offer).decode()
-        row = WorkerRow(
-            peer.worker_id,
-            peer.host,
-            peer.pid,
-            peer.started_at,
-            peer.lease,
-            now,
-            int(peer.remote),
-            offer,
-        )
+        now = self.now()
+        row = worker_row(peer, now)
         rows = sorted(
             (d.name, d.kind, d.version, now + order, msgspec.json.encode(d).decode())
             for order, d in enumerate(definitions)
@@ -95,7 +92,7 @@ class Claims(Transactions):
         async def store(session: Session) -> None:
             await session.insert(WORKERS, [astuple(row)], if_absent=True)
             await session.execute(
-                "UPDATE perdure_workers SET offer = ? WHERE id = ?", offer, row.id
+                "UPDATE perdure_workers SET offer = ? WHERE id = ?", row.offer, row.id
             )
             stored = await session.select(
                 DEFINITIONS, "WHERE name {in}", [r[0] for r in rows] or [""]
@@ -122,7 +119,8 @@ class Claims(Transactions):
         return type(self)(await self.database.for_thread())
 
     async def heartbeat(self, worker_id: str) -> bool:
-        if alive := await self.database.heartbeat(worker_id):
+        alive = await self.database.heartbeat(worker_id)
+        if alive and not worker_id.startswith(TASK_HOLDER):  # which any server may retire
             self.database.workers.add(worker_id)  # a server may not have seen it register
         return alive
 

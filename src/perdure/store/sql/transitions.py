@@ -23,7 +23,7 @@ from perdure.model.writes import (
 from perdure.store.sql.dialect import Session
 from perdure.store.sql.ledger import Ledger
 from perdure.store.sql.parts import read_tail
-from perdure.store.sql.schema import GATES, SEEN, STREAM, RunRow
+from perdure.store.sql.schema import GATES, SEEN, STREAM, WORKERS, RunRow
 
 _OWN_ENDINGS = FINISHED - {CANCELLED}
 
@@ -128,6 +128,8 @@ class Transitions:
         for step in set(effects.expired) - just_opened:
             if await ledger.find(GATES, turn.run_id, step) is None:
                 return Verdict(Outcome.MAIL_FIRST)
+        if effects.retires and run is not None:
+            ledger.remove(WORKERS, run.owner)
         run = self._turn(run, turn)
         if not turn.body:
             run.seq += 1  # so that the fence knows a repeat of this turn too
