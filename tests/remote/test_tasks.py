@@ -12,6 +12,7 @@ from aiohttp import ClientSession
 
 from perdure import (
     BusinessError,
+    Limits,
     RetryPolicy,
     Worker,
     WorkflowCancelled,
@@ -211,6 +212,35 @@ async def test_polls_that_wait_together_keep_their_own_deadlines_and_each_get_a_
     for word in "abcde":
         await call(word)
     assert sorted(task["args"][0] for task in await asyncio.gather(*patient)) == list("abcde")
+
+
+@pytest.mark.parametrize("lease", [4])
+@pytest.mark.parametrize("database", ["sqlite", "postgresql", "mysql"])
+async def test_tasks_that_are_dealt_together_each_have_their_own_lease(
+    server, admin, call, stranger
+):
+    await stranger.poll(wait=0)
+    polls = asyncio.gather(*(stranger.poll() for _ in range(4)))
+    await asyncio.gather(*(admin.start_workflow("shout", {"n": n}) for n in range(4)))
+    silent, done, failed, kept = await polls
+    assert await stranger.report(done, "complete") == await stranger.report(failed, "fail") == 204
+    while not (again := await stranger.poll(wait=0.3)):
+        assert await stranger.report(kept, "heartbeat") == 200
+    assert again["run_id"] == silent["run_id"]
+    for task in again, kept:
+        assert await stranger.report(task, "complete") == 204
+    assert not [peer for peer in await admin._link.store.peers() if peer.holds_one_task]
+
+
+async def test_polls_that_wait_together_keep_to_their_queues_limit(admin, stranger):
+    await admin.set_queue_limits("default", Limits(concurrency=2))
+    await stranger.poll(wait=0)
+    await asyncio.gather(*(admin.start_workflow("shout", {"n": n}) for n in range(5)))
+    for expected in 2, 2, 1:
+        tasks = [*filter(None, await asyncio.gather(*(stranger.poll(wait=0) for _ in range(5))))]
+        assert len(tasks) == expected
+        for task in tasks:
+            await stranger.report(task, "complete")
 
 
 async def test_a_key_reaches_only_its_own_queues_and_tasks(admin, call, stranger):
