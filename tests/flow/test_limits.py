@@ -285,3 +285,31 @@ async def test_a_call_by_name_keeps_the_limit_of_the_queue_that_its_activity_dec
         async with Worker(db_url).register([], [render]), Worker(db_url).register([film]):
             await client.run_workflow(film, timeout=30)
     assert meter.most["all"] == 2
+
+
+@pytest.mark.parametrize("key", [None, "tenant"])
+@pytest.mark.parametrize("own_queue", ["default", "gpu"])
+async def test_a_queues_limit_holds_for_calls_by_name_that_were_waiting_before_it(
+    db_url, key, own_queue
+):
+    # A caller on that queue has a slot already, which its steps share.
+    most = 6 if own_queue == "gpu" else 1
+    meter = Meter(opens_at=most)
+
+    @activity(queue="gpu")
+    async def render(key: str):
+        await meter.measure(key)
+
+    @workflow(queue=own_queue)
+    async def film():
+        await asyncio.gather(*map(remote_activity("render"), "abcdef"))
+
+    async with Client(db_url) as client, Worker(db_url).register([film]):
+        if own_queue == "gpu":
+            await client.set_queue_limits("gpu", Limits(concurrency=1))
+        run_id = await client.start_workflow(film, key=key)
+        await reaches(client, run_id, "WAITING")
+        await client.set_queue_limits("gpu", Limits(concurrency=1))
+        async with Worker(db_url).register([], [render]):
+            await client.get_workflow_result(run_id, 30)
+    assert (meter.most["all"], len(meter.order)) == (most, 6)

@@ -156,11 +156,10 @@ class Family:
         if new.fresh and (leased := self._host.lease(child_id, new, child.origin)):
             self._leased.append(_Leased(leased[0], journal))
         self._effects.children.append(start := first_turn(child_id, new, journal, now))
-        if type(call) is ChildCall:
-            if not (call.definition or self._host.registry.find("workflow", call.name)):
-                self.unknown.append(_Unknown(start, entries, call.queue))
-        elif lane.queue == DECLARED_QUEUE and self._host.limited:  # its queue may have a limit
-            self.unknown.append(_Unknown(start, entries, None))
+        if type(call) is ChildCall and not (
+            call.definition or self._host.registry.find("workflow", call.name)
+        ):
+            self.unknown.append(_Unknown(start, entries, call.queue))
         self._delegated[step] = Delegated(now, step, child_id, tie is Tie.DETACHED)
         execution.deliver(self._delegated[step])
         return earlier is None or earlier.child != child_id
@@ -191,9 +190,10 @@ class Family:
             if (info := latest.get((new.lane.kind, new.lane.name))) is None:
                 continue
             # Like a child whose code is here, one that declares no queue stays on its parent's.
-            is_plain = info.kind == "workflow" and info.queue == DEFAULT_QUEUE
-            queue = chosen_queue or (self._lane.queue if is_plain else info.queue)
-            flow = new.lane.flow & KEYED | self._borrowing(queue, new.tie is Tie.DETACHED)
+            queue = chosen_queue or (
+                self._lane.queue if info.queue == DEFAULT_QUEUE else info.queue
+            )
+            flow = self._borrowing(queue, new.tie is Tie.DETACHED)
             new.lane = Lane(info.kind, info.name, info.version, queue, new.lane.priority, flow)
             child.masked = info.masked
             start.body = encode_entries(entries)

@@ -188,7 +188,9 @@ class Poller:
     async def _ask_for(self, wanted: Wanted, full: set[str]) -> Admission:
         host, lane = self._host, wanted.lane
         has_slot = wanted.admitted or (wanted.suspects and lane.kind == "workflow")
-        if has_slot or not (lane.flow & KEYED or host.is_limited(lane)):
+        # Only the store knows which queue a call by name counts for.
+        may_be_limited = host.limited and (lane.queue == DECLARED_QUEUE or host.is_limited(lane))
+        if has_slot or not (lane.flow & KEYED or may_be_limited):
             return Admission(await self._store.claim(host.worker_id, wanted), [])
         # A slot that has come free since belongs to the more urgent lane that found none.
         if not full.isdisjoint(lane.scopes):

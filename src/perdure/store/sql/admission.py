@@ -12,18 +12,29 @@ from itertools import chain, starmap
 from operator import attrgetter, sub
 
 import msgspec
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from perdure.model.flow import Limits
-from perdure.model.lanes import KEYED, Lane, lane_id
-from perdure.model.records import Admission, Peer, Wanted
+from perdure.model.lanes import BORROWS_QUEUE, DECLARED_QUEUE, KEYED, Lane, lane_id, queue_scope
+from perdure.model.records import Admission, DefinitionInfo, Peer, Wanted
 from perdure.model.status import PENDING
 from perdure.model.times import SECOND, to_seconds
 from perdure.model.writes import Turn
 from perdure.store.sql.claims import Claims, only_run, worker_row
 from perdure.store.sql.dialect import Session
 from perdure.store.sql.ledger import Ledger, side_lane
-from perdure.store.sql.schema import BOUNCES, LIMITS, SEEN, TURNS, WORKERS, KeyRow, LimitRow, RunRow
+from perdure.store.sql.schema import (
+    BOUNCES,
+    DEFINITIONS,
+    LIMITS,
+    RUNS,
+    SEEN,
+    TURNS,
+    WORKERS,
+    KeyRow,
+    LimitRow,
+    RunRow,
+)
 from perdure.store.sql.transitions import Transitions
 
 _MOST_SORTED_AT_ONCE = 2000
@@ -122,6 +133,9 @@ class Admissions(Claims):
             runs = await self._lock_ready(ledger, wanted, most)
             if lane.flow & KEYED:
                 runs = await _within_keys(ledger, scopes, runs)
+        if runs and lane.queue == DECLARED_QUEUE and (queue := await _limited_queue(session, lane)):
+            await self._move(ledger, runs, replace(lane, queue=queue))
+            return Admission([], [], again=True)
         claims = await self._hold(ledger, worker_id, runs)
         for claim in claims:
             ledger.runs[claim.run_id].slot = _slot(lane)
@@ -129,6 +143,16 @@ class Admissions(Claims):
             scope.count_starts(ledger, len(claims))
         full = [s.row.scope for s, room in zip(scopes, rooms, strict=True) if room <= len(claims)]
         return Admission(claims, full, again)
+
+    async def _move(self, ledger: Ledger, steps: list[RunRow], lane: Lane) -> None:
+        """To the lane of their queue. One whose caller is on it too uses the caller's slot."""
+        session = ledger.session
+        callers = await session.select(RUNS, "WHERE id {in}", [step.parent or "" for step in steps])
+        lanes = await self._lanes.of(session, callers)
+        lenders = {caller.id for caller in callers if lanes[caller.lane].queue == lane.queue}
+        for flow in lane.flow, lane.flow | BORROWS_QUEUE:
+            if moved := [step for step in steps if (step.parent in lenders) == (flow != lane.flow)]:
+                await ledger.move(moved, replace(lane, flow=flow))
 
     async def set_limits(self, limits: dict[str, Limits | None]) -> None:
         async def work(ledger: Ledger) -> None:
@@ -184,6 +208,16 @@ class Admissions(Claims):
             return run.id
 
         return await self._in_ledger(work)
+
+
+async def _limited_queue(session: Session, lane: Lane) -> str | None:
+    """The queue that an activity declares, if that has a limit."""
+    latest = "WHERE name = ? AND kind = ? ORDER BY registered_at DESC LIMIT 1"
+    for row in await session.select(DEFINITIONS, latest, lane.name, lane.kind):
+        queue = msgspec.json.decode(row.info, type=DefinitionInfo).queue
+        if await session.select(LIMITS, "WHERE scope = ?", queue_scope(queue)):
+            return queue
+    return None
 
 
 async def _sort_by_key(ledger: Ledger, lane: Lane) -> bool:

@@ -213,6 +213,16 @@ class Ledger:
         run.finished_at = self.now if status in FINISHED else None
         self.changed[run.id] = run
 
+    async def move(self, runs: list[RunRow], lane: Lane) -> None:
+        """Only runs that wait to be claimed."""
+        key = lane_id(lane)
+        self.new_lanes[key] = lane
+        sql = "UPDATE perdure_runs SET lane = ? WHERE id {in}"
+        await self.session.execute(sql, key, [run.id for run in runs])
+        for run in runs:
+            run.lane = key
+            self.release(run, run.status, run.due_at)
+
     def delete(self, run: RunRow) -> None:
         """Only a run with nothing stored but its journal."""
         if not self.can_read:
