@@ -115,6 +115,19 @@ async def test_a_form_is_checked_and_only_a_valid_answer_closes_the_gate(client)
     assert await client.get_workflow_result(run) == Refund(2**70)
 
 
+@pytest.mark.parametrize(("form", "data"), [(str | None, "why"), (Refund | None, Refund(5))])
+async def test_a_form_that_may_be_none_is_optional(client, form, data):
+    @workflow
+    async def flow(ctx):
+        return [(await ctx.wait_for_approval(name, form=form)).data for name in "ab"]
+
+    run = await client.start_workflow(flow)
+    for answer in None, data:
+        await eventually(client.list_approvals)
+        await client.approve_workflow(run, data=answer)
+    assert await client.get_workflow_result(run) == [None, data]
+
+
 async def test_a_form_may_come_as_a_class_that_the_worker_lacks(sqlite_url, elsewhere):
     async with Client(sqlite_url) as client:
         elsewhere(sqlite_url)

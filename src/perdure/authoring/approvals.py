@@ -1,6 +1,7 @@
 """Gates at which a run waits for a person."""
 
 from collections.abc import Awaitable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from perdure.authoring.calls import preview
 from perdure.authoring.messages import reject
 from perdure.core.execution import Execution
 from perdure.model import codec
+from perdure.model.errors import InvalidInput
 from perdure.model.exceptions import readable
 from perdure.model.journal import NULL, Kind
 from perdure.model.times import SECOND
@@ -32,13 +34,19 @@ async def wait_for_decision(
         decision = await _open(execution, name, left, request)
         try:
             if request.form is not None and (decision.approved or decision.data is not None):
-                data = {} if decision.data is None else decision.data
-                decision.data = fit(data, request.form, "data")
+                decision.data = _filled(request.form, decision.data)
         except Exception as error:
             # A schema cannot say all that a class checks, so the gate opens again.
             reject(execution, name, error)
         else:
             return decision
+
+
+def _filled(form: Any, data: Any) -> Any:
+    if data is None:
+        with suppress(InvalidInput):
+            return fit(None, form, "data")
+    return fit({} if data is None else data, form, "data")
 
 
 def _open(execution: Execution, name: str, timeout: str, request: Request) -> Awaitable[Decision]:

@@ -253,9 +253,9 @@ class Messaging(ClientBase):
             raise InvalidInput(f"approved must be True or False, not {approved!r:.60}")
         link, gate = await self._open(), await self._gate(run_id, name, step_id)
         if gate.form is not None and (approved or data is not None):
-            from perdure.client.schemas import check_value
+            from perdure.client.schemas import check_form
 
-            check_value(f"approval {gate.name!r}: data", {} if data is None else data, gate.form)
+            check_form(f"approval {gate.name!r}: data", data, gate.form)
         decision = {
             "approved": approved,
             "by": None if by is None else check_name("by", by),

@@ -56,6 +56,16 @@ def check_against_schema(
     check_value(f"{name}: input", data, schema, masked)
 
 
+def check_form(what: str, data: Any, schema: dict[str, Any]) -> None:
+    """No data is None where the form allows that, and else a form with no field filled in."""
+    try:
+        check_value(what, data, schema)
+    except InvalidInput:
+        if data is not None:
+            raise
+        check_value(what, {}, schema)
+
+
 def check_value(what: str, data: Any, schema: dict[str, Any], masked: tuple[str, ...] = ()) -> None:
     # An empty registry, so that a stored schema cannot make us fetch anything.
     validator = _Validator(schema, registry=Registry(), format_checker=_formats)
