@@ -190,9 +190,8 @@ class Family:
             if (info := latest.get((new.lane.kind, new.lane.name))) is None:
                 continue
             # Like a child whose code is here, one that declares no queue stays on its parent's.
-            queue = chosen_queue or (
-                self._lane.queue if info.queue == DEFAULT_QUEUE else info.queue
-            )
+            is_plain = info.queue == DEFAULT_QUEUE
+            queue = chosen_queue or (self._lane.queue if is_plain else info.queue)
             flow = self._borrowing(queue, new.tie is Tie.DETACHED)
             new.lane = Lane(info.kind, info.name, info.version, queue, new.lane.priority, flow)
             child.masked = info.masked
