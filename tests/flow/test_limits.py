@@ -269,19 +269,41 @@ async def test_a_child_or_step_that_names_its_parents_queue_needs_no_second_slot
     assert await client.run_workflow(parent, timeout=20) == 2
 
 
-async def test_a_call_by_name_keeps_the_limit_of_the_queue_that_its_activity_declares(db_url):
+@pytest.mark.parametrize("queues", [None, ["other"]])
+async def test_a_step_with_no_queue_is_not_held_to_the_default_queue(db_url, queues):
+    @activity(limits=Limits(concurrency=5))
+    async def step():
+        return 1
+
+    @workflow(queue="other")
+    async def child():
+        return await step()
+
+    @workflow
+    async def parent():
+        return await child()
+
+    async with Client(db_url) as client, Worker(db_url, queues=queues):
+        await client.set_queue_limits("default", Limits(concurrency=1))
+        assert await client.run_workflow(child if queues else parent, timeout=20) == 1
+
+
+@pytest.mark.parametrize("queue", ["gpu", "default"])
+async def test_a_call_by_name_keeps_the_limit_of_the_queue_that_its_activity_declares(
+    db_url, queue
+):
     meter = Meter(opens_at=2)
 
-    @activity(queue="gpu")
+    @activity(queue=queue)
     async def render(key: str):
         await meter.measure(key)
 
-    @workflow
+    @workflow(queue="studio")
     async def film():
         await asyncio.gather(*map(remote_activity("render"), "abcdef"))
 
     async with Client(db_url) as client:
-        await client.set_queue_limits("gpu", Limits(concurrency=2))
+        await client.set_queue_limits(queue, Limits(concurrency=2))
         async with Worker(db_url).register([], [render]), Worker(db_url).register([film]):
             await client.run_workflow(film, timeout=30)
     assert meter.most["all"] == 2

@@ -100,6 +100,7 @@ class Definition:
             self.masked,
             self.source,
             self.signature.takes_more_args,
+            self.queue is not None,
         )
 
 

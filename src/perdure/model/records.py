@@ -143,6 +143,8 @@ class DefinitionInfo(Struct):
     masked: tuple[str, ...] = ()
     source: Literal["code", "pipeline", "spec"] = "code"
     takes_more_args: bool = False
+    # If not, `queue` is only where a run of it starts: as a step it is on no queue.
+    declares_queue: bool = True
 
 
 class SpecRecord(Struct):

@@ -131,9 +131,19 @@ async def _renew(call: Call, gateway: Gateway, presence: Peer) -> None:
     store = call.link.store
     schema = {"type": "object", "properties": {}, "required": [], "additionalProperties": True}
     known = {info.name for info in await store.definitions() if info.kind == "activity"}
-    queue = (presence.offer.queues or call.key.queues or [DEFAULT_QUEUE])[0]
+    queues = presence.offer.queues or call.key.queues
+    queue = queues[0] if queues else DEFAULT_QUEUE
     new = [
-        DefinitionInfo("activity", name, "", queue, "", schema, takes_more_args=True)
+        DefinitionInfo(
+            "activity",
+            name,
+            "",
+            queue,
+            "",
+            schema,
+            takes_more_args=True,
+            declares_queue=bool(queues),
+        )
         for name in presence.offer.activities
         if name not in known
     ]

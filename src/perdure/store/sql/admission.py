@@ -214,9 +214,10 @@ async def _limited_queue(session: Session, lane: Lane) -> str | None:
     """The queue that an activity declares, if that has a limit."""
     latest = "WHERE name = ? AND kind = ? ORDER BY registered_at DESC LIMIT 1"
     for row in await session.select(DEFINITIONS, latest, lane.name, lane.kind):
-        queue = msgspec.json.decode(row.info, type=DefinitionInfo).queue
-        if await session.select(LIMITS, "WHERE scope = ?", queue_scope(queue)):
-            return queue
+        info = msgspec.json.decode(row.info, type=DefinitionInfo)
+        scope = queue_scope(info.queue)
+        if info.declares_queue and await session.select(LIMITS, "WHERE scope = ?", scope):
+            return info.queue
     return None
 
 
