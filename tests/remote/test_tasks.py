@@ -22,6 +22,7 @@ from perdure import (
 )
 from tests.engine.helpers import failure_of
 from tests.remote.hosting import Server
+from tests.support.waiting import reaches
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "activity_worker.sh"
 
@@ -241,6 +242,24 @@ async def test_polls_that_wait_together_keep_to_their_queues_limit(admin, strang
         assert len(tasks) == expected
         for task in tasks:
             await stranger.report(task, "complete")
+
+
+@pytest.mark.parametrize("key", [None, "tenant"])
+@pytest.mark.parametrize("database", ["sqlite", "postgresql", "mysql"])
+async def test_one_poll_moves_a_whole_backlog_to_its_limited_queue(server, admin, stranger, key):
+    """One at a time, the next poll would outstay its `wait` for as long as that takes."""
+
+    @workflow
+    async def chorus():
+        await asyncio.gather(*map(remote_activity("shout"), range(50)))
+
+    await admin.set_queue_limits("gpu", Limits(concurrency=1))
+    async with Worker(server.database_url):
+        await reaches(admin, await admin.start_workflow(chorus, key=key), "WAITING")
+        assert await stranger.poll(wait=0, queues=["gpu"])
+        queues = (await admin._link.store.census()).queues
+        assert {queue.queue for queue in queues} - {"default"} == {"gpu"}
+        assert await stranger.poll(wait=0, queues=["gpu"]) is None
 
 
 async def test_a_key_reaches_only_its_own_queues_and_tasks(admin, call, stranger):

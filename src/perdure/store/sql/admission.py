@@ -118,12 +118,15 @@ class Admissions(Claims):
         if lane.flow & KEYED:
             # Whoever sorts or takes a lane's keyed runs holds the lane.
             await session.fetch("SELECT id FROM perdure_lanes WHERE id = ? {lock}", lane_id(lane))
+        queue = await _limited_queue(session, lane) if lane.queue == DECLARED_QUEUE else None
+        # Steps that only move need no room, and go in bulk however few are wanted.
+        share = _MOST_SORTED_AT_ONCE if queue else -(-wanted.limit // wanted.sharers)
         lock = "WHERE scope {in} ORDER BY scope {lock}"
-        rows = await session.select(LIMITS, lock, list(lane.scopes) or [""])
+        rows = [] if queue else await session.select(LIMITS, lock, list(lane.scopes) or [""])
         ledger.now = self.now()
         scopes = [_Scope(row, ledger.now) for row in rows]
         rooms = [await scope.room(ledger) for scope in scopes]
-        most = int(min([-(-wanted.limit // wanted.sharers), *rooms]))
+        most = int(min([share, *rooms]))
         runs, again = list[RunRow](), False
         if lane.flow & KEYED and not wanted.suspects:
             if await _sort_by_key(ledger, lane):
@@ -133,7 +136,7 @@ class Admissions(Claims):
             runs = await self._lock_ready(ledger, wanted, most)
             if lane.flow & KEYED:
                 runs = await _within_keys(ledger, scopes, runs)
-        if runs and lane.queue == DECLARED_QUEUE and (queue := await _limited_queue(session, lane)):
+        if runs and queue:
             await self._move(ledger, runs, replace(lane, queue=queue))
             return Admission([], [], again=True)
         claims = await self._hold(ledger, worker_id, runs)
