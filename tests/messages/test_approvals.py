@@ -128,6 +128,27 @@ async def test_a_form_that_may_be_none_is_optional(client, form, data):
     assert await client.get_workflow_result(run) == [None, data]
 
 
+async def test_no_data_is_an_empty_form_also_if_its_validator_cannot_take_none(client):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Order(pydantic.BaseModel):
+        count: int = 1
+
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def lower_keys(cls, data):
+            return {key.lower(): value for key, value in data.items()}
+
+    @workflow
+    async def flow(ctx):
+        return (await ctx.wait_for_approval("order", form=Order)).data.count
+
+    run = await client.start_workflow(flow)
+    await eventually(client.list_approvals)
+    await client.approve_workflow(run)
+    assert await client.get_workflow_result(run, 20) == 1
+
+
 async def test_a_form_may_come_as_a_class_that_the_worker_lacks(sqlite_url, elsewhere):
     async with Client(sqlite_url) as client:
         elsewhere(sqlite_url)

@@ -11,7 +11,6 @@ from perdure.authoring.calls import preview
 from perdure.authoring.messages import reject
 from perdure.core.execution import Execution
 from perdure.model import codec
-from perdure.model.errors import InvalidInput
 from perdure.model.exceptions import readable
 from perdure.model.journal import NULL, Kind
 from perdure.model.times import SECOND
@@ -44,7 +43,7 @@ async def wait_for_decision(
 
 def _filled(form: Any, data: Any) -> Any:
     if data is None:
-        with suppress(InvalidInput):
+        with suppress(Exception):  # a form's own validator may not expect None
             return fit(None, form, "data")
     return fit({} if data is None else data, form, "data")
 
