@@ -1,6 +1,8 @@
 """Built and deployed specs, and the same constructs in YAML."""
 
 import asyncio
+import gc
+import tracemalloc
 from dataclasses import dataclass
 
 import pytest
@@ -245,3 +247,22 @@ async def test_no_task_name_reaches_the_shell(sqlite_client, tmp_path):
 
     await eventually(is_unserved)
     assert not (tmp_path / "oops").exists()
+
+
+async def test_a_finished_run_frees_its_values_without_a_collection(client):
+    spec = SpecBuilder("s")
+    with spec.for_each([1, 2], name="each"):
+        spec.task("same", spec.input("text", str))
+    data = {"text": "x" * 500_000}
+    await run(client, spec, data)
+
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(20):
+            await client.run_workflow("s", data)
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert kept < 10_000_000  # the runs had 30 MB of values between them

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import ChainMap, defaultdict
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -39,6 +39,36 @@ class _Place(NamedTuple):
         return _Place(self.scope.new_child(values), self.suffix + suffix)
 
 
+class _Flow:
+    """One pass through a block: which of its steps still wait, and which have failed."""
+
+    def __init__(self, block: Block, place: _Place) -> None:
+        self.place = place
+        self.tasks = asyncio.TaskGroup()
+        self.errors: dict[str, Exception] = {}
+        self._waits = {node.name: len(node.depends_on) for node in block}
+        self._dependents: dict[str, list[AnyNode]] = defaultdict(list)
+        for node in block:
+            for name in node.depends_on:
+                self._dependents[name].append(node)
+
+    def freed_by(self, ended: AnyNode) -> list[AnyNode]:
+        dependents = self._dependents[ended.name]
+        for node in dependents:
+            self._waits[node.name] -= 1
+        return [node for node in dependents if self._waits[node.name] == 0]
+
+    def cut_off_by(self, failed: AnyNode) -> list[AnyNode]:
+        """Gives each step once, however many of its dependencies fail."""
+        todo, cut_off = list(self._dependents[failed.name]), []
+        for node in todo:
+            if self._waits[node.name] >= 0:
+                self._waits[node.name] = -1
+                cut_off.append(node)
+                todo += self._dependents[node.name]
+        return cut_off
+
+
 async def interpret(spec: Spec, ctx: WorkflowContext, /, **given: Any) -> Any:
     inputs = {name: _plain(given.get(name, i.default)) for name, i in spec.inputs.items()}
     if spec.max_parallel:
@@ -67,48 +97,28 @@ class _Run:
 
     async def _block(self, block: Block, place: _Place) -> Any:
         """Each step starts as soon as its dependencies have ended. Gives the last one's result."""
-        waits = {node.name: len(node.depends_on) for node in block}
-        dependents: dict[str, list[AnyNode]] = defaultdict(list)
-        for node in block:
-            for name in node.depends_on:
-                dependents[name].append(node)
-        errors: dict[str, Exception] = {}
-
-        async def run(node: AnyNode | None) -> None:
-            while node is not None:
-                try:
-                    await self._step(node, place)
-                except Exception as error:
-                    errors[node.name + place.suffix] = error
-                    self._skip(dependents[node.name], dependents, waits, place)
-                    return
-                for later in dependents[node.name]:
-                    waits[later.name] -= 1
-                ready = [later for later in dependents[node.name] if waits[later.name] == 0]
-                node = ready[0] if len(ready) == 1 else None
-                for later in () if node else ready:
-                    tasks.create_task(run(later))
-
-        async with asyncio.TaskGroup() as tasks:
+        flow = _Flow(block, place)
+        async with flow.tasks:
             for node in block:
                 if not node.depends_on:
-                    tasks.create_task(run(node))
-        _raise_any(errors)
+                    flow.tasks.create_task(self._go_on_from(node, flow))
+        _raise_any(flow.errors)
         return place.scope["steps"][block[-1].name]["result"] if block else None
 
-    def _skip(
-        self,
-        nodes: Iterable[AnyNode],
-        dependents: dict[str, list[AnyNode]],
-        waits: dict[str, int],
-        place: _Place,
-    ) -> None:
-        todo = list(nodes)
-        for node in todo:
-            if waits[node.name] >= 0:
-                waits[node.name] = -1
-                self._pass_over([node], place)
-                todo += dependents[node.name]
+    async def _go_on_from(self, node: AnyNode, flow: _Flow) -> None:
+        while True:
+            try:
+                await self._step(node, flow.place)
+            except Exception as error:
+                flow.errors[node.name + flow.place.suffix] = error
+                self._pass_over(flow.cut_off_by(node), flow.place)
+                return
+            ready = flow.freed_by(node)
+            if len(ready) != 1:
+                break
+            node = ready[0]
+        for later in ready:
+            flow.tasks.create_task(self._go_on_from(later, flow))
 
     def _pass_over(self, block: Block, place: _Place) -> None:
         for node in walk(block):
